@@ -1,0 +1,25 @@
+"""Empirical Bayes and shrinkage estimation in JAX."""
+
+from jaxeb import datasets
+from jaxeb.core.status import Status
+from jaxeb.fitting.fit import fit
+from jaxeb.fitting.hyperpriors import half_normal
+from jaxeb.fitting.result import Fit
+from jaxeb.observations.base import Observation
+from jaxeb.observations.normal import Normal
+from jaxeb.priors.base import Prior
+from jaxeb.priors.normal import NormalPrior
+from jaxeb.rules.heterogeneity import heterogeneity
+
+__all__ = [
+    "Fit",
+    "Normal",
+    "NormalPrior",
+    "Observation",
+    "Prior",
+    "Status",
+    "datasets",
+    "fit",
+    "half_normal",
+    "heterogeneity",
+]

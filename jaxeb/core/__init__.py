@@ -1,0 +1,1 @@
+"""What every layer shares: the pytree base, statuses, input checks and batching."""

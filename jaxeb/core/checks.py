@@ -1,0 +1,82 @@
+"""Checks on values, written once: they raise in a direct call and flag under a transformation."""
+
+from collections.abc import Callable, Iterable
+from functools import partial, reduce
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxeb.core.arrays import is_traced
+from jaxeb.core.pytree import Pytree, static
+
+
+class Check(Pytree):
+    """A requirement on one argument.
+
+    Attributes:
+        name: The argument, as the user wrote it.
+        ok: Where it holds. The batch axes come first.
+        message: What is required, and the remedy.
+        values: The argument, if it has the shape of `ok` and is worth quoting.
+    """
+
+    name: str = static()
+    ok: Array
+    message: str = static()
+    values: Array | None = None
+
+
+def passes(checks: Iterable[Check]) -> Array:
+    """Whether every check holds everywhere."""
+    return reduce(jnp.logical_and, (jnp.all(check.ok) for check in checks), jnp.array(True))
+
+
+def require(checks: Callable[..., Iterable[Check]], *arguments: Any) -> None:
+    """Raise a `ValueError` for the first of `checks(*arguments)` that fails, unless traced.
+
+    `checks` is compiled once per identity, so pass a module-level function or an unbound method.
+    """
+    if is_traced(arguments):
+        return
+    ok = _passes(checks, *arguments)
+    if is_traced(ok) or ok:
+        return
+    for check in checks(*arguments):
+        if not jnp.all(check.ok):
+            raise ValueError(_describe(check))
+
+
+@partial(jax.jit, static_argnums=0)
+def _passes(checks: Callable[..., Iterable[Check]], *arguments: Any) -> Array:
+    return passes(checks(*arguments))
+
+
+def first_index(flags: Array) -> tuple[int, ...]:
+    """The index of the first true flag."""
+    return tuple(int(i) for i in np.unravel_index(int(jnp.argmax(flags)), flags.shape))
+
+
+def _describe(check: Check) -> str:
+    index = first_index(~check.ok)
+    place = ", ".join(map(str, index))
+    if check.values is None:
+        return f"`{check.name}`{f' in dataset {place}' if index else ''}: {check.message}"
+    subject = f"{check.name}[{place}]" if index else check.name
+    return f"`{subject}` is {float(check.values[index]):g}: {check.message}"
+
+
+def probability(name: str, value: Any, ends: bool = False) -> Any:
+    """A scalar probability. Unless traced it stays in float64, so that 1 − value is accurate."""
+    traced = is_traced(value)
+    value = value if traced else np.asarray(value, float)
+    if value.ndim:
+        raise ValueError(f"`{name}` has shape {value.shape}. Give a scalar, or `vmap` over it.")
+    ok = (value >= 0) & (value <= 1) if ends else (value > 0) & (value < 1)
+    if traced:
+        return jnp.where(ok, value, jnp.nan)
+    if not ok:
+        raise ValueError(f"`{name}` is {value:g}: it must be between 0 and 1, such as 0.95.")
+    return value

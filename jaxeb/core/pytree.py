@@ -1,0 +1,53 @@
+"""Frozen dataclasses that register themselves as pytrees."""
+
+import dataclasses
+from collections.abc import Iterable
+from typing import Any, Self, dataclass_transform
+
+import jax
+
+
+def static(**options: Any) -> Any:
+    """Declare a field that belongs to a pytree's structure, so `jit` specialises on it."""
+    return dataclasses.field(metadata={"static": True}, **options)
+
+
+@dataclass_transform(frozen_default=True, field_specifiers=(static,))
+class Pytree:
+    """Base class: every subclass is a frozen dataclass and a pytree.
+
+    Rebuilding one from its leaves skips `__init__`, so transformations never convert or validate.
+    """
+
+    def __init_subclass__(cls) -> None:
+        own_init = "__init__" in vars(cls)
+        dataclasses.dataclass(cls, frozen=True, eq=False, repr=False, init=not own_init)  # type: ignore[call-overload]
+        fields = dataclasses.fields(cls)  # type: ignore[arg-type]
+        fixed = [field.name for field in fields if field.metadata.get("static")]
+        leaves = [field.name for field in fields if field.name not in fixed]
+        keys = [jax.tree_util.GetAttrKey(name) for name in leaves]
+
+        def flatten(tree: Pytree) -> tuple[list[Any], tuple[Any, ...]]:
+            values = vars(tree)
+            return [values[name] for name in leaves], tuple(values[name] for name in fixed)
+
+        def flatten_with_keys(tree: Pytree) -> tuple[list[Any], tuple[Any, ...]]:
+            children, structure = flatten(tree)
+            return list(zip(keys, children, strict=True)), structure
+
+        def unflatten(structure: tuple[Any, ...], children: Iterable[Any]) -> Pytree:
+            tree = object.__new__(cls)
+            vars(tree).update(zip(leaves + fixed, (*children, *structure), strict=True))
+            return tree
+
+        jax.tree_util.register_pytree_with_keys(cls, flatten_with_keys, unflatten, flatten)
+
+    def _replace(self, **changes: Any) -> Self:
+        """A copy with some fields changed, unchecked."""
+        tree = object.__new__(type(self))
+        vars(tree).update(vars(self), **changes)
+        return tree
+
+    def __repr__(self) -> str:
+        shown = (f"{name}={value}" for name, value in vars(self).items() if value is not None)
+        return f"{type(self).__name__}({', '.join(shown)})"

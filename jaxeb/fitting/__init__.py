@@ -1,0 +1,1 @@
+"""`fit`, the methods that learn a prior, and the `Fit` that they return."""

@@ -1,0 +1,150 @@
+"""`fit`: check the arguments, batch, and hand each dataset to its prior's learner."""
+
+import warnings
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+from jax.tree_util import Partial
+
+from jaxeb.core.arrays import ArrayLike, is_traced
+from jaxeb.core.batching import over_datasets
+from jaxeb.core.checks import first_index, passes, require
+from jaxeb.core.status import Status
+from jaxeb.fitting.conjugate import learn_conjugate
+from jaxeb.fitting.hyperpriors import Hyperprior
+from jaxeb.fitting.learned import Learned
+from jaxeb.fitting.methods import Options
+from jaxeb.fitting.result import Fit
+from jaxeb.fitting.summaries import Dataset
+from jaxeb.observations.base import Observation
+from jaxeb.priors.base import Prior, all_checks, batched_checks
+from jaxeb.priors.conjugate import ConjugatePrior
+from jaxeb.priors.regression import Units
+
+
+def fit(
+    data: Observation,
+    prior: Prior,
+    *,
+    covariates: ArrayLike | None = None,
+    offset: ArrayLike | None = None,
+    method: str | None = None,
+    hyperprior: Hyperprior | None = None,
+    optimizer: optax.GradientTransformation | None = None,
+) -> Fit:
+    """Learn a prior from all the units, and give each unit its posterior.
+
+    Unit i's prior is centred at `link(mean) + covariates[i] · coef + offset[i]`. Leading axes of
+    the data are independent datasets. The function is compiled, and differentiable in every array.
+
+    Args:
+        data: The observation, such as `Normal(y, se=se)`, of shape `(..., k)`.
+        prior: The family of priors. Fields left as `None` are estimated.
+        covariates: Shape `(..., k, q)`, or `(k,)` for one. They hold no constant column.
+        offset: A known shift of each unit's centre, such as a network's prediction.
+        method: `"bayes"`, the default, integrates over the spread. `"adm"` approximates that
+            quickly. `"reml"`, `"ml"`, `"pm"` (Paule-Mandel) and `"dl"` (DerSimonian-Laird) plug an
+            estimate in, and their intervals can be far too short.
+        hyperprior: For `"bayes"` and `"adm"`, a smooth log density in the variance, in place of
+            the flat one. Wrap it in `jax.tree_util.Partial` to give it learnable parameters.
+        optimizer: Any optax optimizer, in place of the safeguarded Newton step.
+
+    Returns:
+        A `Fit`. Under a transformation, a dataset with bad values gets NaN and the status
+        `INVALID_INPUT`, and the other datasets are unaffected.
+
+    Raises:
+        ValueError: For shapes or settings that don't fit and, in a direct call, for bad values.
+
+    Example:
+        >>> import jaxeb as eb
+        >>> schools = eb.datasets.eight_schools()
+        >>> fit = eb.fit(eb.Normal(schools["y"], se=schools["se"]), eb.NormalPrior())
+        >>> print(f"{fit.mean[0]:.1f} ± {fit.sd[0]:.1f}")
+        14.6 ± 10.5
+    """
+    if not isinstance(data, Observation):
+        raise ValueError("`data` must be an observation, such as `eb.Normal(y, se=se)`.")
+    if not isinstance(prior, Prior):
+        raise ValueError("`prior` must be an instance of a prior, such as `eb.NormalPrior()`.")
+    units = Units.of(data, covariates, offset)
+    prior = prior.matched_to(units)
+    method = prior.methods[0] if method is None else method
+    _check_settings(units, prior, method, hyperprior, optimizer)
+    if hyperprior is not None and not isinstance(hyperprior, Partial):
+        hyperprior = Partial(hyperprior)
+
+    mean, sd, status, filled, learned, worst = _fit(units, prior, hyperprior, method, optimizer)
+    if not is_traced(worst, units, prior, hyperprior) and int(worst) >= Status.NOT_CONVERGED:
+        _report(units, prior, status)
+    return Fit(mean, sd, status, filled, method, learned, units)
+
+
+def _check_settings(
+    units: Units,
+    prior: Prior,
+    method: str,
+    hyperprior: Hyperprior | None,
+    optimizer: optax.GradientTransformation | None,
+) -> None:
+    if method not in prior.methods:
+        raise ValueError(f"`method` is {method!r}; {type(prior).__name__} offers {prior.methods}.")
+    if prior.estimates_anything(units):
+        units.data.require_several_units()
+    if hyperprior is not None:
+        if not callable(hyperprior):
+            raise ValueError("`hyperprior` must be a function, such as `eb.half_normal(0.5)`.")
+        if method not in ("bayes", "adm"):
+            raise ValueError(f'`hyperprior` has no effect under {method!r}. Use method="bayes".')
+        if isinstance(prior, ConjugatePrior) and prior.spread is not None:
+            raise ValueError(f"`hyperprior` has no effect when `{prior.spread_name}` is given.")
+    if optimizer is not None and not isinstance(optimizer, optax.GradientTransformation):
+        raise ValueError("`optimizer` must be an optax optimizer, such as `optax.lbfgs()`.")
+
+
+@partial(jax.jit, static_argnums=(3, 4))
+def _fit(
+    units: Units,
+    prior: Prior,
+    hyperprior: Hyperprior | None,
+    method: str,
+    optimizer: optax.GradientTransformation | None,
+) -> tuple[Array, Array, Array, Prior, Learned, Array]:
+    options = Options(hyperprior, optimizer, units.data.shape[-1])
+
+    def one(units: Units, prior: Prior) -> tuple[Array, Array, Array, Prior, Learned]:
+        valid = passes(all_checks(units, prior))
+        learned, filled, status = _learn(
+            prior.cleaned(valid), units.cleaned(valid), method, options
+        )
+        dataset = Dataset(units, learned, valid)
+        status = jnp.where(valid, status, Status.INVALID_INPUT).astype(jnp.int32)
+        return *dataset.mean_and_sd(), status, dataset.or_nan(filled), learned
+
+    result = over_datasets(one, units.data.shape[:-1], units, prior)
+    return *result, jnp.max(result[2], initial=0)
+
+
+def _learn(
+    prior: Prior, units: Units, method: str, options: Options
+) -> tuple[Learned, Prior, Array]:
+    assert isinstance(prior, ConjugatePrior)
+    return learn_conjugate(prior, units, method, options)
+
+
+def _report(units: Units, prior: Prior, status: Array) -> None:
+    """Raise for the first invalid dataset of a direct call, or warn of unconverged ones."""
+    require(batched_checks, units, prior)
+    failed = status == Status.NOT_CONVERGED
+    where = (
+        f" for {int(failed.sum())} datasets, first at {first_index(failed)}" if status.ndim else ""
+    )
+    warnings.warn(
+        f"The fit did not converge{where}; see `fit.status`. If you gave an `optimizer`, try the "
+        "default. If you gave a `hyperprior`, it must be smooth, and integrable near 0.",
+        RuntimeWarning,
+        stacklevel=3,
+    )

@@ -1,0 +1,50 @@
+"""Beliefs about the spread."""
+
+from collections.abc import Callable
+from typing import TypeAlias
+
+import jax.numpy as jnp
+from jax import Array
+from jax.tree_util import Partial
+
+from jaxeb.core.arrays import ArrayLike, as_float, float_type
+from jaxeb.core.checks import Check, require
+
+Hyperprior: TypeAlias = Callable[[Array], Array]
+
+
+def half_normal(scale: ArrayLike) -> Hyperprior:
+    """The hyperprior under which the square root of the spread is half-normal.
+
+    It lets two or three units be pooled, when you know roughly how far such units differ.
+
+    Args:
+        scale: A scalar. The sd between units is below twice this with probability 0.95.
+
+    Returns:
+        A log density in the variance or dispersion, for `fit`'s `hyperprior`.
+
+    Example:
+        >>> import jaxeb as eb
+        >>> data = eb.Normal([0.1, 0.5, 0.9], se=0.4)
+        >>> eb.fit(data, eb.NormalPrior(), hyperprior=eb.half_normal(0.5)).mean
+        Array([0.36..., 0.5..., 0.63...], dtype=float32)
+    """
+    scale = as_float("scale", scale, float_type(scale))
+    if scale.ndim:
+        raise ValueError(f"`scale` has shape {scale.shape}. Give a scalar, or `vmap` over it.")
+    require(_scale_checks, scale)
+    return Partial(_half_normal_log_density, scale)
+
+
+def _scale_checks(scale: Array) -> list[Check]:
+    return [
+        Check("scale", (scale > 0) & (scale < jnp.inf), "it must be positive and finite.", scale)
+    ]
+
+
+def _half_normal_log_density(scale: Array, spread: Array) -> Array:
+    log_ratio = jnp.log(spread) - 2 * jnp.log(scale)
+    # Beyond the clip the density is 0 in any precision, and its derivatives stay finite.
+    squared = jnp.exp(jnp.minimum(log_ratio, 70))
+    return -0.5 * (squared + log_ratio + jnp.log(2 * jnp.pi)) - 2 * jnp.log(scale)

@@ -1,0 +1,69 @@
+"""What a fit remembers about the prior, whichever family and method it came from."""
+
+from typing import TypeAlias
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxeb.core.pytree import Pytree
+from jaxeb.posteriors.base import Distribution
+from jaxeb.priors.regression import Units
+
+Intervals: TypeAlias = dict[str, tuple[Array, Array, Array]]
+
+
+class Learned(Pytree):
+    """One dataset's fitted prior, with its uncertainty. Its size does not depend on k.
+
+    Every method takes cleaned units, which need not be the ones that it was learned from.
+
+    Attributes:
+        pooled: False if the prior says nothing, so that units keep their raw estimates.
+    """
+
+    pooled: Array
+
+    def centre(self, units: Units) -> Array:
+        """The centre of each unit's prior."""
+        raise NotImplementedError
+
+    def posterior(self, units: Units) -> Distribution:
+        """The marginal posterior of each unit."""
+        raise NotImplementedError
+
+    def shrinkage(self, units: Units) -> Array:
+        """Each unit's weight on the prior."""
+        raise NotImplementedError
+
+    def log_marginal(self, units: Units) -> Array:
+        """Each observed unit's log likelihood under the prior at the peak."""
+        raise NotImplementedError
+
+    def sample(self, key: Array, units: Units) -> Array:
+        """One joint draw of all the units' θ."""
+        raise NotImplementedError
+
+    def hyperparameters(self, training: Units, tail: Array) -> Intervals:
+        """The estimated fields, with intervals that leave out `tail` on each side."""
+        raise NotImplementedError
+
+
+def draw_index(key: Array, weights: Array) -> Array:
+    """Choose a component of a mixture. Differentiating through the choice is an error."""
+    total = jnp.cumsum(_not_differentiable(weights), axis=-1)
+    level = jax.random.uniform(key, (*weights.shape[:-1], 1), weights.dtype) * total[..., -1:]
+    return jnp.sum(total <= level, axis=-1)
+
+
+@jax.custom_jvp
+def _not_differentiable(weights: Array) -> Array:
+    return weights
+
+
+@_not_differentiable.defjvp
+def _refuse(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    raise ValueError(
+        "Draws from a mixture have no unbiased derivative. Differentiate `mean`, `sd` or "
+        '`quantile`, or sample from a plug-in fit such as method="reml".'
+    )

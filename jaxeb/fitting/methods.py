@@ -1,0 +1,131 @@
+"""The methods that learn a conjugate prior's spread. None of them knows which prior it has."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array, lax
+
+from jaxeb.core.status import Status
+from jaxeb.fitting import quadrature
+from jaxeb.fitting.hyperpriors import Hyperprior
+from jaxeb.fitting.objectives import ProfileLikelihood, SpreadPosterior
+from jaxeb.numerics.implicit import implicit_root
+from jaxeb.numerics.roots import find_root
+from jaxeb.priors.conjugate import Likelihood, Node
+
+# The slope of a tail that is exactly on the edge of integrability may be off by this much.
+_SLOPE_ROUNDING = 1e-3
+
+
+class Options(NamedTuple):
+    """The user's settings, and the length of the units' axis."""
+
+    hyperprior: Hyperprior | None
+    optimizer: optax.GradientTransformation | None
+    units: int
+
+
+class Estimate(NamedTuple):
+    """What a method learned. A plug-in method gives the peak alone.
+
+    Attributes:
+        finite_mean: Whether the spread's posterior has a finite mean.
+    """
+
+    status: Array
+    peak: Node
+    nodes: Node | None = None
+    weights: Array | None = None
+    finite_mean: Array | None = None
+
+
+def plug_in(
+    likelihood: Likelihood, spread: Array, too_few: Array, converged: Array | bool
+) -> Estimate:
+    """Take `spread` as the truth. With too few units, take the limit of no pooling."""
+    status = jnp.select(
+        [too_few, ~(converged & jnp.isfinite(spread)), spread == 0],
+        [Status.TOO_FEW_UNITS, Status.NOT_CONVERGED, Status.BOUNDARY],
+        Status.OK,
+    )
+    spread = jnp.where(too_few, likelihood.largest_spread, spread)
+    return Estimate(status.astype(jnp.int32), likelihood.node(spread))
+
+
+def _maximum_likelihood(likelihood: Likelihood, options: Options, restricted: bool) -> Estimate:
+    objective, too_few = ProfileLikelihood(likelihood, restricted), likelihood.residual_df < 1
+    x, peaks = objective.peak(options.optimizer, too_few)
+    return plug_in(likelihood, objective.spread(x), too_few, peaks.best.converged)
+
+
+def spread_with_pearson(likelihood: Likelihood, target: Array) -> Array:
+    """The spread at which Pearson's statistic equals `target`, or 0 if it is always below."""
+    inputs = (likelihood, target)
+    constant = lax.stop_gradient(inputs)
+    zero = jnp.zeros_like(target)
+    free = (_pearson_excess(zero, constant) > 0) & (likelihood.residual_df >= 1)
+
+    def propose(x: Array) -> tuple[Array, Array, Array]:
+        excess, slope = jax.jvp(
+            partial(_pearson_excess, inputs=constant), (x,), (jnp.ones_like(x),)
+        )
+        step = -excess / slope
+        return jnp.maximum(step, -x), excess > 0, step**2 < jnp.finfo(x.dtype).eps
+
+    root = find_root(propose, zero, 2.0, done=~free)
+    return likelihood.floor * jnp.expm1(implicit_root(_pearson_excess, root, inputs, free))
+
+
+def _pearson_excess(x: Array, inputs: tuple[Likelihood, Array]) -> Array:
+    likelihood, target = inputs
+    pearson = likelihood.pearson(likelihood.floor * jnp.expm1(x))
+    return jnp.log(jnp.where(pearson > 1e-6 * target, pearson / target, 1e-6))
+
+
+def _paule_mandel(likelihood: Likelihood, options: Options) -> Estimate:
+    spread = spread_with_pearson(likelihood, jnp.maximum(likelihood.residual_df, 1))
+    return plug_in(likelihood, spread, likelihood.residual_df < 1, True)
+
+
+def _moments(likelihood: Likelihood, options: Options) -> Estimate:
+    spread = likelihood.moment_estimate()
+    return plug_in(likelihood, jnp.where(spread <= 0, 0, spread), likelihood.residual_df < 1, True)
+
+
+def _improper(posterior: SpreadPosterior) -> Array:
+    return (posterior.tail_slope() > -_SLOPE_ROUNDING) | (posterior.likelihood.residual_df < 0)
+
+
+def _adjusted_density(likelihood: Likelihood, options: Options) -> Estimate:
+    posterior = SpreadPosterior(likelihood, options.hyperprior)
+    too_few = _improper(posterior)
+    x, peaks = posterior.peak(options.optimizer, too_few)
+    estimate = plug_in(likelihood, posterior.spread(x), too_few, peaks.best.converged)
+    _, bend = jax.jvp(posterior.slope, (x,), (jnp.ones_like(x),))
+    information = jnp.where(too_few, 1, -bend)
+    return estimate._replace(peak=estimate.peak._replace(information=information))
+
+
+def _bayes(likelihood: Likelihood, options: Options) -> Estimate:
+    posterior = SpreadPosterior(likelihood, options.hyperprior)
+    too_few = _improper(posterior)
+    x, peaks = posterior.peak(options.optimizer, too_few, depth=1.5 * quadrature.BULK_DEPTH)
+    capacity = quadrature.capacity(posterior, options.units)
+    nodes, weights, covered = quadrature.integrate(posterior, peaks, capacity, too_few)
+    estimate = plug_in(likelihood, posterior.spread(x), too_few, peaks.best.converged & covered)
+    finite_mean = posterior.tail_slope() < -1 - _SLOPE_ROUNDING
+    return estimate._replace(nodes=nodes, weights=weights, finite_mean=finite_mean)
+
+
+METHODS: dict[str, Callable[[Likelihood, Options], Estimate]] = {
+    "bayes": _bayes,
+    "adm": _adjusted_density,
+    "reml": partial(_maximum_likelihood, restricted=True),
+    "ml": partial(_maximum_likelihood, restricted=False),
+    "pm": _paule_mandel,
+    "dl": _moments,
+}

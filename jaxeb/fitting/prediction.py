@@ -1,0 +1,62 @@
+"""Checking new units against the ones that a prior was learned from."""
+
+import jax
+import jax.numpy as jnp
+
+from jaxeb.core.arrays import ArrayLike, as_float
+from jaxeb.observations.base import Observation
+from jaxeb.priors.regression import Units
+
+
+def new_units(
+    old: Units, data: Observation | None, covariates: ArrayLike | None, offset: ArrayLike | None
+) -> Units:
+    """The arguments of `predict` as units, refused unless they match the fitted ones."""
+    for name, before, now in (
+        ("covariates", old.covariates, covariates),
+        ("offset", old.offset, offset),
+    ):
+        if before is not None and now is None:
+            raise ValueError(f"The fit used `{name}`, so `predict` needs the new units' `{name}`.")
+    if old.covariates is None and covariates is not None:
+        raise ValueError(
+            "The fit had no `covariates`, so `predict` can't use any. Refit with them."
+        )
+
+    dtype, batch = old.data.dtype, old.data.shape[:-1]
+    if data is None:
+        data = _unseen(old.data, _count(covariates, offset, dtype))
+    if type(data) is not type(old.data):
+        raise ValueError(
+            f"`data` is a {type(data).__name__}; the fit is for {type(old.data).__name__}."
+        )
+    if data.shape[:-1] != batch:
+        raise ValueError(
+            f"`data` has shape {data.shape}, but the fit has batch shape {batch}. "
+            "Put each dataset's new units along the last axis."
+        )
+    units = Units.of(jax.tree.map(lambda x: x.astype(dtype), data), covariates, offset)
+    widths = [0 if x is None else x.shape[-1] for x in (units.covariates, old.covariates)]
+    if widths[0] != widths[1]:
+        raise ValueError(
+            f"`covariates` has {widths[0]} columns but the fit had {widths[1]}. "
+            f"Give a row per new unit, (..., m, {widths[1]})."
+        )
+    return units
+
+
+def _count(covariates: ArrayLike | None, offset: ArrayLike | None, dtype: jnp.dtype) -> int:
+    """How many units the covariates or offsets describe."""
+    if covariates is not None:
+        shape = as_float("covariates", covariates, dtype).shape
+        return shape[-2:][0] if shape else 1
+    shape = () if offset is None else as_float("offset", offset, dtype).shape
+    return shape[-1] if shape else 1
+
+
+def _unseen(like: Observation, count: int) -> Observation:
+    axis = len(like.shape) - 1
+    ones = jax.tree.map(
+        lambda x: jnp.ones((*x.shape[:axis], count, *x.shape[axis + 1 :]), x.dtype), like
+    )
+    return ones.only(jnp.zeros(ones.shape, bool))

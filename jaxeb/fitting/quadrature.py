@@ -1,0 +1,182 @@
+"""Nodes and weights for integrating over the posterior of the spread.
+
+The rule is the trapezoid rule, whose error falls exponentially for smooth integrands, in a
+coordinate that is even across the posterior's bulk and stretches quickly through its tails.
+Nodes are added outwards from the centre, heavier side first, until both tails are spent.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxeb.fitting.objectives import SpreadPosterior
+from jaxeb.numerics.loops import batch_max, select, tabulated
+from jaxeb.numerics.peaks import Peaks
+from jaxeb.priors.conjugate import Node
+
+BULK_DEPTH = 9.0
+"""Parts of the log posterior within this of its peak get evenly spaced nodes."""
+
+# Tail probabilities of θ can come from spreads this far below the peak in log density.
+_TAIL_DEPTH = 50.0
+
+
+class _Grid(NamedTuple):
+    """Maps a position to u = log(1 + spread/floor). Positions one apart are `step` apart in u."""
+
+    log_floor: Array
+    centre: Array
+    step: Array
+    even_positions: Array
+
+    def place(self, position: Array) -> tuple[Array, Array, Array]:
+        """The log spread, the log of its derivative in the position, and u/step."""
+        stretched = position / self.even_positions
+        bend = 0.8 * self.step
+        v = (self.centre + self.step * self.even_positions * jnp.sinh(stretched)) / bend
+        # The softplus turns even steps in u into geometric ones as the spread nears 0.
+        softplus = jax.nn.softplus(jnp.maximum(v, -30))
+        u = bend * softplus
+        log_fraction = jnp.log(-jnp.expm1(-u))
+        log_slope = jnp.log(-jnp.expm1(-softplus) * jnp.cosh(stretched)) - log_fraction
+        return self.log_floor + u + log_fraction + jnp.minimum(v + 30, 0), log_slope, u / self.step
+
+
+def capacity(posterior: SpreadPosterior, units: int) -> int:
+    """The most nodes that a dataset may use. Most need about half of them."""
+    precise = posterior.likelihood.floor.dtype.itemsize // 4
+    return (
+        (48 + min(units // 16 * 4, 144) * (units > 64))
+        * precise
+        * (1 + (posterior.hyperprior is not None))
+    )
+
+
+def _lay_out(posterior: SpreadPosterior, peaks: Peaks, capacity: int) -> tuple[_Grid, Array, Array]:
+    """The grid, and the log spreads between which the march may not stop."""
+    best, rival = peaks.best, peaks.rival
+    log_floor = jnp.log(posterior.likelihood.floor)
+    fineness = 1.0 if log_floor.dtype == jnp.float32 else 0.65
+    if posterior.hyperprior is not None:
+        log_floor, fineness = jnp.minimum(log_floor, best.x), 0.7 * fineness
+
+    to_u = lambda x: jax.nn.softplus(x - log_floor)
+    width = lambda peak: (
+        jax.nn.sigmoid(peak.x - log_floor) * lax.rsqrt(jnp.maximum(peak.curvature, 0.1))
+    )
+    heights = lax.cond(
+        batch_max(rival.x != best.x),
+        lambda: lax.map(posterior.value, jnp.stack([best.x, rival.x])),
+        lambda: jnp.zeros(2, best.x.dtype),
+    )
+    rival = select(heights[1] > heights[0] - 1.5 * BULK_DEPTH, rival, best)
+    sharpest = jnp.minimum(width(best), width(rival))
+    # Whatever the peak's width, the likelihood's flanks are no steeper than its df allow.
+    softest = jnp.clip(
+        1.3 * lax.rsqrt(jnp.maximum(posterior.likelihood.residual_df, 1) / 2), 0.55, 0.9
+    )
+    step = fineness * lax.rsqrt((1.3 * sharpest) ** -2 + softest**-2)
+
+    bulk = (
+        peaks.values
+        > jnp.maximum(jnp.max(peaks.values), _peak_height(posterior, peaks)) - BULK_DEPTH
+    )
+    low = jnp.minimum(jnp.min(jnp.where(bulk, peaks.knots, jnp.inf)), jnp.minimum(best.x, rival.x))
+    high = jnp.maximum(
+        jnp.max(jnp.where(bulk, peaks.knots, -jnp.inf)), jnp.maximum(best.x, rival.x)
+    )
+    half = (to_u(high) - to_u(low)) / 2
+    step = jnp.maximum(step, half / (0.33 * capacity))
+    even_positions = jnp.maximum(6 / fineness, 1.2 * half / step)
+    return _Grid(log_floor, to_u(low) + half, step, even_positions), low, high
+
+
+def _peak_height(posterior: SpreadPosterior, peaks: Peaks) -> Array:
+    return posterior.value(peaks.best.x)
+
+
+def _evaluate(posterior: SpreadPosterior, peak: Node, x: Array) -> tuple[Node, Array]:
+    """The node at log spread x, and the log density there relative to the peak's."""
+    inside = jnp.clip(x, *lax.stop_gradient(posterior.ranges()[1]))
+    node = posterior.likelihood.node(jnp.exp(inside))
+    # A user's hyperprior may be −inf, with no derivative, where it vanishes.
+    alive = lax.stop_gradient(posterior).log_prior(inside) > -jnp.inf
+    at_peak = jnp.log(lax.stop_gradient(peak.spread))
+    log_prior = posterior.log_prior(jnp.where(alive, inside, at_peak)) - posterior.log_prior(
+        at_peak
+    )
+    density = posterior.likelihood.log_ratio(node, peak) + log_prior
+    beyond = posterior.tail_slope() * jnp.maximum(
+        x - inside, 0
+    ) + posterior.head_slope() * jnp.minimum(x - inside, 0)
+    return node, jnp.where(alive, density + beyond, -jnp.inf)
+
+
+def _row(inputs: tuple[SpreadPosterior, Node, Array, Array], j: Array) -> tuple[Node, Array]:
+    posterior, peak, log_spreads, log_slopes = inputs
+    node, density = _evaluate(posterior, peak, log_spreads[j])
+    return node, density + log_slopes[j]
+
+
+class _Front(NamedTuple):
+    """The outermost node so far on one side. An urgency of −inf means that the side is spent."""
+
+    position: Array
+    log_weight: Array
+    urgency: Array
+
+
+def integrate(
+    posterior: SpreadPosterior, peaks: Peaks, capacity: int, skip: Array
+) -> tuple[Node, Array, Array]:
+    """The nodes, their weights, and whether the rule covered the posterior.
+
+    The nodes' places are constants; their coefficients and weights are differentiable.
+    """
+    peak = posterior.likelihood.node(jnp.exp(peaks.best.x))
+    constant, constant_peak = lax.stop_gradient((posterior, peak))
+    grid, low, high = _lay_out(constant, peaks, capacity)
+
+    def unspent(fronts: tuple[_Front, _Front]) -> Array:
+        return jnp.maximum(fronts[0].urgency, fronts[1].urgency) > -_TAIL_DEPTH
+
+    def add_node(state: tuple[Array, Array, tuple[_Front, _Front], Any]) -> Any:
+        j, count, (lower, upper), table = state
+        active, upwards = unspent((lower, upper)), upper.urgency >= lower.urgency
+        position = jnp.where(upwards, upper.position + 1, lower.position - 1)
+        x, log_slope, nearness = grid.place(position)
+        node, density = _evaluate(constant, constant_peak, x)
+        log_weight = density + log_slope + jnp.log(grid.step)
+        # Next to a spread of 0 the posteriors have stopped changing, so only mass matters.
+        urgency = log_weight * jnp.where(nearness < 1e-3, _TAIL_DEPTH / _mass_depth(x), 1)
+        urgency = jnp.where(
+            jnp.where(upwards, x < high, x > low), jnp.maximum(urgency, -BULK_DEPTH), urgency
+        )
+        front = _Front(position, log_weight, urgency)
+        fronts = select(active & ~upwards, front, lower), select(active & upwards, front, upper)
+        row = select(active, (node, log_weight), (constant_peak, -jnp.inf))
+        table = jax.tree.map(
+            lambda column, x: column.at[j].set(x), table, (row, (x, log_weight - density))
+        )
+        return j + 1, count + active, fronts, table
+
+    zero = jnp.zeros_like(low)
+    eager = jnp.where(skip, -jnp.inf, zero)
+    fronts = _Front(zero, zero, eager), _Front(zero - 1, zero, eager + 1)
+    blank = ((constant_peak, zero - jnp.inf), (peaks.best.x, zero))
+    table = jax.tree.map(lambda x: jnp.broadcast_to(x, (capacity, *x.shape)), blank)
+    start = (jnp.int32(0), jnp.int32(0), fronts, table)
+    more = lambda state: batch_max(unspent(state[2])) & (state[0] < capacity)
+    _, count, fronts, (rows, places) = lax.while_loop(more, add_node, start)
+
+    nodes, log_weights = tabulated(_row, rows, (posterior, peak, *places), count)
+    log_weights = jnp.where(skip & (jnp.arange(capacity) == 0), 0, log_weights)
+    left_out = jnp.maximum(fronts[0].log_weight, fronts[1].log_weight) - jnp.max(rows[1])
+    return nodes, jax.nn.softmax(log_weights), skip | (left_out < -BULK_DEPTH)
+
+
+def _mass_depth(x: Array) -> float:
+    return -0.9 * math.log(jnp.finfo(x.dtype).eps)

@@ -1,0 +1,180 @@
+"""The result of `fit`."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxeb.core.arrays import ArrayLike, as_float, broadcast, is_traced
+from jaxeb.core.batching import over_datasets
+from jaxeb.core.checks import passes, probability, require
+from jaxeb.core.pytree import Pytree, static
+from jaxeb.core.status import Status
+from jaxeb.fitting.learned import Intervals, Learned
+from jaxeb.fitting.prediction import new_units
+from jaxeb.fitting.printing import describe
+from jaxeb.fitting.summaries import Dataset
+from jaxeb.observations.base import Observation
+from jaxeb.priors.base import Prior
+from jaxeb.priors.regression import Units
+
+
+class Fit(Pytree):
+    """The posterior of every unit, and what was learned about the prior. A pytree.
+
+    Per-unit members have the shape of the data, `(..., k)`; per-dataset ones have the batch shape.
+
+    Attributes:
+        mean: Each unit's estimate: its posterior mean.
+        sd: Each unit's posterior standard deviation. It is `inf` for an unobserved unit when
+            there are too few others to bound it.
+        status: One `Status` per dataset.
+        prior: The prior with every field filled in, at the peak. Passing it to `fit` treats it as
+            known.
+        method: The name of the method that learned it.
+    """
+
+    mean: Array
+    sd: Array
+    status: Array
+    prior: Prior
+    method: str = static()
+    _learned: Learned
+    _units: Units
+    _training: Units | None = None  # set by `predict`, whose units are new
+
+    @property
+    def data(self) -> Observation:
+        """The observation that the per-unit members describe."""
+        return self._units.data
+
+    @property
+    def shrinkage(self) -> Array:
+        """Each unit's weight on the prior: 0 keeps the raw estimate, and 1 ignores it."""
+        return self._each(Dataset.shrinkage)
+
+    @property
+    def log_marginal(self) -> Array:
+        """Per dataset, the log likelihood of the data at `prior`, constants included."""
+        return self._each(Dataset.log_marginal)
+
+    @property
+    def false_sign_rate(self) -> Array:
+        """min(P(θ ≤ 0), P(θ ≥ 0)): the chance of being wrong about each unit's sign."""
+        return self._each(Dataset.false_sign_rate)
+
+    def interval(self, level: ArrayLike = 0.95) -> tuple[Array, Array]:
+        """Each unit's equal-tailed posterior interval, as `(lower, upper)`."""
+        sides = np.array([-1, 1], self.data.dtype)
+        return self._each(
+            Dataset.quantiles, (self.mean, self.sd), shared=(self._tail(level), sides)
+        )
+
+    def quantile(self, q: ArrayLike) -> Array:
+        """Each unit's posterior quantile at the scalar probability `q`."""
+        q = probability("q", q, ends=True)
+        upper = q > 0.5
+        shared = (self._cast(upper + (1 - 2 * upper) * q), self._cast(2 * upper - 1)[None])
+        return self._each(Dataset.quantiles, (self.mean, self.sd), shared=shared)[0]
+
+    def cdf(self, x: ArrayLike) -> Array:
+        """P(θ ≤ x) for each unit. `x` is a scalar, or broadcasts to the units."""
+        return self._each(Dataset.tail, self._threshold(x), fixed=(-1,))
+
+    def sf(self, x: ArrayLike) -> Array:
+        """P(θ > x) for each unit, accurate however small it is."""
+        return self._each(Dataset.tail, self._threshold(x), fixed=(1,))
+
+    def sample(self, key: Array, n: int) -> Array:
+        """`n` joint draws of θ, of shape `(n, ..., k)`.
+
+        Each draw takes one spread and one set of coefficients for all its units, so sums,
+        contrasts and ranks of the draws have the right spread.
+        """
+        if not isinstance(n, int | np.integer) or n < 1:
+            raise ValueError(f"`n` is {n!r}: it must be a positive integer, fixed under `jit`.")
+        batch = self.status.shape
+        keys = jax.random.split(key, batch) if batch else key
+        return jnp.moveaxis(self._each(Dataset.sample, keys, fixed=(int(n),)), len(batch), 0)
+
+    def hyperparameters(self, level: ArrayLike = 0.95) -> Intervals:
+        """A dict from each estimated field of the prior to `(estimate, lower, upper)`."""
+        trained = self._replace(_units=self._training or self._units)
+        return trained._each(Dataset.hyperparameters, shared=(self._tail(level),))
+
+    def predict(
+        self,
+        data: Observation | None = None,
+        *,
+        covariates: ArrayLike | None = None,
+        offset: ArrayLike | None = None,
+    ) -> "Fit":
+        """A `Fit` for new units, which keeps the uncertainty about the prior without refitting.
+
+        Args:
+            data: The new units' data, with this fit's batch shape. Without it, the result is the
+                prediction for units not yet seen: one per row of `covariates` or `offset`, or else
+                a single one.
+            covariates: The new units' covariates, if the fit had any.
+            offset: The new units' offsets, if the fit had any.
+        """
+        units = new_units(self._units, data, covariates, offset)
+        require(Units.checks, units)
+        training = self._training or self._units
+        mean, sd, status = _predict(units, self._learned, self.status)
+        return Fit(mean, sd, status, self.prior, self.method, self._learned, units, training)
+
+    def table(self, level: ArrayLike = 0.95) -> dict[str, np.ndarray]:
+        """NumPy columns `raw`, `estimate`, `sd`, `lower` and `upper`, for `df.assign(**table)`.
+
+        `raw` is NaN for an unobserved unit.
+        """
+        lower, upper = self.interval(level)
+        observed = np.expand_dims(self.data.observed, tuple(range(-self.data.event_ndim, 0)))
+        raw = np.where(observed, self.data.raw, np.nan)
+        columns = {"raw": raw, "estimate": self.mean, "sd": self.sd, "lower": lower, "upper": upper}
+        return {name: np.array(column) for name, column in columns.items()}
+
+    def __repr__(self) -> str:
+        if not all(
+            isinstance(leaf, Array | np.ndarray) for leaf in jax.tree.leaves(self)
+        ) or is_traced(self):
+            return f"Fit({type(self.prior).__name__}, method={self.method!r})"
+        return describe(self)
+
+    def _each(
+        self, member: Callable[..., Any], *own: Any, shared: Any = (), fixed: Any = ()
+    ) -> Any:
+        """`member(dataset, *own, *shared, *fixed)` for each dataset. `fixed` is static."""
+        return _each(member, fixed, (self._units, self._learned, self.status, *own), shared)
+
+    def _cast(self, x: Any) -> Any:
+        return x.astype(self.data.dtype)
+
+    def _tail(self, level: ArrayLike) -> Any:
+        return self._cast((1 - probability("level", level)) / 2)
+
+    def _threshold(self, x: ArrayLike) -> Array:
+        return broadcast("x", as_float("x", x, self.data.dtype), self.mean.shape)
+
+
+@partial(jax.jit, static_argnums=(0, 1))
+def _each(member: Callable[..., Any], fixed: Any, batched: Any, shared: Any) -> Any:
+    def one(units: Units, learned: Learned, status: Array, *own: Any) -> Any:
+        dataset = Dataset(units, learned, status != Status.INVALID_INPUT)
+        return member(dataset, *own, *shared, *fixed)
+
+    return over_datasets(one, batched[2].shape, *batched)
+
+
+@jax.jit
+def _predict(units: Units, learned: Learned, status: Array) -> tuple[Array, Array, Array]:
+    def one(units: Units, learned: Learned, status: Array) -> tuple[Array, Array, Array]:
+        status = jnp.where(passes(units.checks()), status, Status.INVALID_INPUT)
+        return *Dataset(units, learned, status != Status.INVALID_INPUT).mean_and_sd(), status
+
+    return over_datasets(one, status.shape, units, learned, status)

@@ -1,0 +1,90 @@
+"""The per-dataset functions behind `Fit`'s members.
+
+They alone decide what unobserved units, unpooled datasets and invalid datasets get.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxeb.core.pytree import Pytree
+from jaxeb.fitting.learned import Intervals, Learned
+from jaxeb.posteriors.base import Distribution, Either, Flat
+from jaxeb.priors.regression import Units
+
+
+class Dataset(Pytree):
+    """One dataset's units, as the user gave them, and the prior to apply to them."""
+
+    units: Units
+    learned: Learned
+    valid: Array
+
+    @property
+    def _clean(self) -> Units:
+        return self.units.cleaned(self.valid)
+
+    def _per_unit(self, flags: Array) -> Array:
+        return flags.reshape(flags.shape + (1,) * self.units.data.event_ndim)
+
+    def _choose(self, pooled: Any, raw: Any, unknown: Any, either: Any) -> Any:
+        """Each unit's posterior if it has one; if not, its raw estimate; failing that, nothing."""
+        has_prior = self._per_unit(self.learned.pooled & self.units.located)
+        return either(
+            has_prior, pooled, either(self._per_unit(self._clean.data.observed), raw, unknown)
+        )
+
+    def _posterior(self) -> Distribution:
+        units, learned = self._clean, self.learned
+        flat = Flat(learned.centre(units))
+        return self._choose(learned.posterior(units), units.data.raw_distribution(), flat, Either)
+
+    def or_nan(self, result: Any) -> Any:
+        """`result` if the dataset is valid."""
+        return jax.tree.map(lambda x: jnp.where(self.valid, x, jnp.nan), result)
+
+    def mean_and_sd(self) -> tuple[Array, Array]:
+        return self.or_nan(self._posterior().mean_and_sd())
+
+    def shrinkage(self) -> Array:
+        return self.or_nan(self._choose(self.learned.shrinkage(self._clean), 0, 1, jnp.where))
+
+    def log_marginal(self) -> Array:
+        units = self._clean
+        terms = jnp.where(self.learned.pooled, self.learned.log_marginal(units), -jnp.inf)
+        return self.or_nan(jnp.sum(jnp.where(units.data.observed, terms, 0)))
+
+    def tail(self, x: Array, side: int) -> Array:
+        """P(θ ≤ x) for side −1, and P(θ > x) for +1."""
+        tail = self._posterior().tail(jnp.where(jnp.isnan(x), 0, x), side, inclusive=side < 0)
+        return self.or_nan(jnp.where(jnp.isnan(x), jnp.nan, tail))
+
+    def false_sign_rate(self) -> Array:
+        posterior, sides = self._posterior(), jnp.array([-1, 1], self.units.data.dtype)
+        zero = jnp.zeros_like(self.units.data.raw)
+        return self.or_nan(
+            lax.map(lambda side: posterior.tail(zero, side, True), sides).min(axis=0)
+        )
+
+    def quantiles(self, near: tuple[Array, Array], tail: Array, sides: Array) -> tuple[Array, ...]:
+        """For each side, the point with probability `tail` beyond it."""
+        posterior, ok = self._posterior(), (tail >= 0) & (tail <= 0.5)
+        near = jax.tree.map(lambda x: jnp.where(self.valid, lax.stop_gradient(x), 1), near)
+        found = lax.map(
+            lambda side: posterior.quantile(jnp.where(ok, tail, 0.5), side, near), sides
+        )
+        return self.or_nan(tuple(jnp.where(ok, found, jnp.nan)))
+
+    def sample(self, key: Array, n: int) -> Array:
+        units = self._clean
+
+        def draw(key: Array) -> Array:
+            pooled, raw = self.learned.sample(key, units), units.data.raw_distribution().sample(key)
+            return self._choose(pooled, raw, jnp.nan, jnp.where)
+
+        return self.or_nan(jax.vmap(draw)(jax.random.split(key, n)))
+
+    def hyperparameters(self, tail: Array) -> Intervals:
+        return self.or_nan(self.learned.hyperparameters(self._clean, tail))

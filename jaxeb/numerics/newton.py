@@ -1,0 +1,92 @@
+"""Maximising a function of one variable with optax."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array, lax
+
+from jaxeb.numerics.roots import Bracket, safeguard
+
+_MAX_STEPS = 5000  # room for first-order optimisers; Newton's bracket closes within 100
+
+
+def bracketed_newton() -> optax.GradientTransformationExtraArgs:
+    """Newton's method for a scalar, with bisection where its step can't be trusted.
+
+    `update` takes the extra arguments `curvature` and `bounds`.
+    """
+
+    def init(x: Array) -> Bracket:
+        far = jnp.full_like(x, jnp.inf)
+        return Bracket(-far, far, jnp.full_like(x, 2))
+
+    def update(
+        gradient: Array,
+        bracket: Bracket,
+        x: Array,
+        *,
+        curvature: Array,
+        bounds: tuple[Array, Array],
+        **unused: Any,
+    ) -> tuple[Array, Bracket]:
+        lower, upper = jnp.maximum(bracket.lower, bounds[0]), jnp.minimum(bracket.upper, bounds[1])
+        # A step past a bound stops on it, so that an optimum there is found exactly.
+        step = jnp.clip(x - gradient / jnp.maximum(curvature, 0), *bounds) - x
+        return safeguard(x, step, gradient < 0, Bracket(lower, upper, bracket.stride))
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+class Maximum(NamedTuple):
+    """Where a climb ended, minus the second derivative there, and whether it is a maximum."""
+
+    x: Array
+    curvature: Array
+    converged: Array
+
+
+def maximise(
+    value: Callable[[Array], Array],
+    slope: Callable[[Array], Array],
+    start: Array,
+    bounds: tuple[Array, Array],
+    optimizer: optax.GradientTransformation | None,
+    skip: Array,
+) -> Maximum:
+    """Climb from `start` to a maximum within `bounds`. Not differentiable.
+
+    x should vary on a scale of about 1. With `skip`, `start` is returned at no cost.
+    """
+    optimizer = optax.with_extra_args_support(optimizer or bracketed_newton())
+    eps = jnp.finfo(start.dtype).eps
+    tolerance = eps**0.7
+
+    def climb(state: tuple[Maximum, Array, Any, int]) -> tuple[Maximum, Array, Any, int]:
+        (x, _, _), _, optimizer_state, count = state
+        gradient, curvature = jax.jvp(lambda x: -slope(x), (x,), (jnp.ones_like(x),))
+        update, optimizer_state = optimizer.update(
+            gradient,
+            optimizer_state,
+            x,
+            value=-value(x),
+            grad=gradient,
+            value_fn=lambda x: -value(x),
+            curvature=curvature,
+            bounds=bounds,
+        )
+        # A slope lost in rounding counts as level, so a plateau does not pull x off its bound.
+        stuck = ((x <= bounds[0]) & (gradient > -16 * eps)) | ((x >= bounds[1]) & (gradient < 0))
+        stuck |= jnp.abs(gradient) <= eps * eps
+        moved = jnp.where(stuck, x, jnp.clip(optax.apply_updates(x, update), *bounds))
+        # Newton's step says how far the maximum is, whichever optimiser is moving towards it.
+        newton = -gradient / curvature
+        arrived = (curvature > 0) & (jnp.abs(x + newton - moved) + newton**2 < tolerance)
+        stalled = (moved == x) | jnp.isnan(gradient)
+        converged = stuck | arrived | (stalled & (jnp.abs(gradient) < 64 * eps))
+        return Maximum(moved, curvature, converged), converged | stalled, optimizer_state, count + 1
+
+    state = (Maximum(start, jnp.ones_like(start), skip), skip, optimizer.init(start), 0)
+    return lax.while_loop(lambda s: ~s[1] & (s[3] < _MAX_STEPS), climb, state)[0]

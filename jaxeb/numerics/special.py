@@ -1,0 +1,78 @@
+"""Special functions that keep their relative accuracy in float32, and their derivatives."""
+
+import functools
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy.special
+from jax import Array
+
+
+def safe_sqrt(x: Array) -> Array:
+    """The square root, with value and derivative 0 at and below 0."""
+    return jnp.where(x <= 0, 0, jnp.sqrt(jnp.where(x <= 0, 1, x)))
+
+
+@jax.custom_jvp
+def reciprocal(x: Array) -> Array:
+    """1/x, whose derivatives never form the powers of x that overflow. x may be `inf`."""
+    return 1 / x
+
+
+reciprocal.defjvps(lambda dx, _, x: -reciprocal(x) * (reciprocal(x) * dx))
+
+
+@jax.custom_jvp
+def shares(a: Array, b: Array) -> tuple[Array, Array]:
+    """a/(a + b) and b/(a + b), each to full relative accuracy. a may be `inf`."""
+    inverse = 1 / (a + b)
+    return jnp.where(a == jnp.inf, 1, a * inverse), b * inverse
+
+
+@shares.defjvp
+def _shares_jvp(
+    primals: tuple[Array, ...], tangents: tuple[Array, ...]
+) -> tuple[tuple[Array, ...], ...]:
+    (a, b), (da, db) = primals, tangents
+    first, second = shares(a, b)
+    change = reciprocal(a + b) * (second * da - first * db)
+    return (first, second), (change, -change)
+
+
+@jax.custom_jvp
+def normal_tail_and_density(z: Array) -> tuple[Array, Array]:
+    """P(Z > z) and the density at z of a standard normal, which share one exponential."""
+    density = jnp.exp(-0.5 * z * z) * (2 * math.pi) ** -0.5
+    t = _MILLS_SCALE / (_MILLS_SCALE + jnp.abs(z))
+    *rest, series = _mills_polynomial(z.dtype.itemsize)
+    for coefficient in reversed(rest):
+        series = series * (2 * t - 1) + coefficient
+    smaller = density * t * series
+    return jnp.where(z > 0, smaller, 1 - smaller), density
+
+
+@normal_tail_and_density.defjvp
+def _normal_tail_jvp(
+    primals: tuple[Array], tangents: tuple[Array]
+) -> tuple[tuple[Array, ...], ...]:
+    (z,), (dz,) = primals, tangents
+    tail, density = normal_tail_and_density(z)
+    return (tail, density), (-density * dz, -z * density * dz)
+
+
+_MILLS_SCALE = 4.0
+
+
+@functools.cache
+def _mills_polynomial(itemsize: int) -> list[float]:
+    """Mills's ratio over t, as a polynomial in 2t − 1, where t = 4/(4 + z) maps z ≥ 0 to (0, 1]."""
+
+    def ratio(x: np.ndarray) -> np.ndarray:
+        t = (x + 1) / 2
+        z = _MILLS_SCALE / t - _MILLS_SCALE
+        return math.sqrt(math.pi / 2) * scipy.special.erfcx(z / math.sqrt(2)) / t
+
+    series = np.polynomial.chebyshev.chebinterpolate(ratio, 9 if itemsize == 4 else 22)
+    return np.polynomial.chebyshev.cheb2poly(series).tolist()

@@ -1,0 +1,1 @@
+"""How data depend on the unknowns θ: one file per likelihood."""

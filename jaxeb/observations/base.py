@@ -1,0 +1,105 @@
+"""What all observations share: conversion, the mask, and the meaning of "unobserved"."""
+
+import dataclasses
+from typing import Any, ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxeb.core.arrays import ArrayLike, Shape, as_float, broadcast, float_type
+from jaxeb.core.checks import Check, require
+from jaxeb.core.pytree import Pytree
+from jaxeb.posteriors.base import Distribution
+
+
+class Observation(Pytree):
+    """Data on k units, along the last axis, and how they depend on each unit's unknown θ.
+
+    Every field is stored at the full shape, so an observation can be sliced or mapped as a pytree.
+    """
+
+    # The mask is held as floats, so that `jax.grad` accepts a whole observation.
+    _mask: Array | None = dataclasses.field(default=None, init=False)
+
+    event_ndim: ClassVar[int] = 0
+    """The number of axes that one unit's θ has."""
+
+    def _store(self, where: ArrayLike | None, **fields: ArrayLike) -> None:
+        """Convert the fields, broadcast them to the first one, and check their values."""
+        dtype = float_type(*fields.values())
+        arrays = {name: as_float(name, value, dtype) for name, value in fields.items()}
+        name, first = next(iter(arrays.items()))
+        if first.ndim <= self.event_ndim or 0 in first.shape[first.ndim - self.event_ndim - 1 :]:
+            raise ValueError(
+                f"`{name}` has shape {first.shape}, with no axis of units. Give one value per unit."
+            )
+        for name, array in arrays.items():
+            vars(self)[name] = broadcast(name, array, self._field_shape(name, first.shape))
+        units = first.shape[: first.ndim - self.event_ndim]
+        mask = None if where is None else broadcast("where", as_float("where", where, dtype), units)
+        vars(self)["_mask"] = mask
+        require(type(self).checks, self)
+
+    def _field_shape(self, name: str, first: Shape) -> Shape:
+        return first
+
+    @property
+    def _first(self) -> Array:
+        return next(value for name, value in vars(self).items() if name != "_mask")
+
+    @property
+    def shape(self) -> Shape:
+        """The batch shape followed by the number of units."""
+        return self._first.shape[: self._first.ndim - self.event_ndim]
+
+    @property
+    def dtype(self) -> Any:
+        """The float type of the data, and of all that is computed from them."""
+        return self._first.dtype
+
+    @property
+    def where(self) -> Array | None:
+        """The boolean mask, if one was given."""
+        return None if self._mask is None else self._mask > 0.5
+
+    @property
+    def observed(self) -> Array:
+        """Which units are unmasked and carry information."""
+        return self._informative if self._mask is None else self._informative & self.where
+
+    @property
+    def raw(self) -> Array:
+        """Each unit's estimate of θ from its own data alone."""
+        raise NotImplementedError
+
+    @property
+    def _informative(self) -> Array:
+        return jnp.ones(self.shape, bool)
+
+    def checks(self) -> list[Check]:
+        """What the values must satisfy. Unobserved units may hold anything."""
+        if self._mask is None:
+            return []
+        boolean = jnp.abs(self._mask - jnp.round(jnp.clip(self._mask, 0, 1))) < 0.01
+        return [Check("where", boolean, "it must be boolean, true for units to use.", self._mask)]
+
+    def require_several_units(self) -> None:
+        """Refuse to estimate anything from a last axis of length 1, which is usually a column."""
+        if self.shape[-1] == 1:
+            raise ValueError(
+                f"`data` has shape {self.shape}: one unit per dataset, from which nothing can be "
+                "estimated. Units go along the last axis, so flatten a column with `y[..., 0]`."
+            )
+
+    def only(self, keep: Array) -> Self:
+        """A copy masked to `keep`, with harmless values in the other units."""
+        event_axes = lambda x: tuple(range(keep.ndim, x.ndim))
+        cleaned = jax.tree.map(
+            lambda x: jnp.where(jnp.expand_dims(keep, event_axes(x)), x, 1), self
+        )
+        return cleaned._replace(_mask=keep.astype(self.dtype))
+
+    def raw_distribution(self) -> Distribution:
+        """The distribution whose quantiles are each unit's exact raw interval."""
+        raise NotImplementedError

@@ -1,0 +1,73 @@
+"""Normal estimates with known standard errors."""
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxeb.core.arrays import ArrayLike
+from jaxeb.core.checks import Check
+from jaxeb.observations.base import Observation
+from jaxeb.posteriors.base import Affine, Distribution
+from jaxeb.posteriors.normal import Gaussian
+
+_FLOAT32_MAX_RATIO = 1e5
+
+
+class Normal(Observation):
+    """Estimates yᵢ ~ N(θᵢ, seᵢ²), with known standard errors.
+
+    Args:
+        y: The estimates, of shape `(..., k)`. Leading axes are independent datasets.
+        se: Their standard errors, not variances. `inf` marks a unit as unobserved.
+        where: A boolean mask. Units where it is false are unobserved, and may hold NaN.
+
+    Example:
+        >>> import jaxeb as eb
+        >>> eb.Normal([1.2, float("nan"), 0.4], se=0.5, where=[True, False, True]).observed
+        Array([ True, False,  True], dtype=bool)
+    """
+
+    y: Array
+    se: Array
+
+    def __init__(self, y: ArrayLike, *, se: ArrayLike, where: ArrayLike | None = None) -> None:
+        self._store(where, y=y, se=se)
+
+    @property
+    def raw(self) -> Array:
+        """The estimates `y`."""
+        return self.y
+
+    @property
+    def _informative(self) -> Array:
+        return self.se != jnp.inf
+
+    def checks(self) -> list[Check]:
+        ignored = ~self.observed
+        mask_it = "Leave a missing unit out with `where=`."
+        checks = [
+            *super().checks(),
+            Check("y", ignored | jnp.isfinite(self.y), f"it must be finite. {mask_it}", self.y),
+            Check(
+                "se",
+                ignored | (self.se > 0),
+                f"it must be positive. For an exact value give a tiny one. {mask_it}",
+                self.se,
+            ),
+        ]
+        if self.dtype == jnp.float32:
+            checks.append(float32_check(jnp.abs(self.y), self.se, ~ignored))
+        return checks
+
+    def raw_distribution(self) -> Distribution:
+        return Affine(Gaussian(jnp.zeros_like(self.y), jnp.ones_like(self.y)), self.y, self.se)
+
+
+def float32_check(size: Array, se: Array, observed: Array) -> Check:
+    """Refuse datasets in which rounding to float32 would swamp the standard errors."""
+    votes = jnp.where(observed, jnp.where(size > _FLOAT32_MAX_RATIO * se, 1.0, -1.0), 0.0)
+    return Check(
+        "y",
+        jnp.sum(votes, axis=-1) <= 0,
+        "the median |y|/se is over 1e5, which float32 cannot hold. Subtract a constant from `y`, "
+        'or pass float64 after `jax.config.update("jax_enable_x64", True)`.',
+    )

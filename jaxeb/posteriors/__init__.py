@@ -1,0 +1,1 @@
+"""Distributions of θ, their mixture, and their quantiles."""

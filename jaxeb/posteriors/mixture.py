@@ -1,0 +1,120 @@
+"""A weighted mixture of distributions, summed one component at a time."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.scipy.special import ndtri
+
+from jaxeb.core.pytree import Pytree
+from jaxeb.numerics.implicit import implicit_root
+from jaxeb.numerics.loops import sum_first
+from jaxeb.numerics.roots import find_root
+from jaxeb.numerics.special import safe_sqrt
+from jaxeb.posteriors.base import Component, Distribution
+
+
+class Family(Pytree):
+    """The units' distributions as a function of a node: one value of the hyperparameters."""
+
+    def at(self, node: Any) -> Component:
+        """The distributions if `node` were the truth."""
+        raise NotImplementedError
+
+
+class Mixture(Distribution):
+    """Σⱼ weightsⱼ · family.at(nodesⱼ), which is never held as a nodes × units array.
+
+    The components should be centred near 0. Nodes come heaviest first, roughly, so that sums can
+    stop once the rest are too light to matter.
+
+    Attributes:
+        reach: Each node's variance relative to a typical node's, if that can be far above 1.
+        finite_variance: False for units whose variance is infinite, which no finite sum shows.
+    """
+
+    family: Family
+    nodes: Any
+    weights: Array
+    reach: Array
+    finite_variance: Array
+
+    def expect(self, function: Callable[..., Any], *inputs: Any, matters: Array) -> Any:
+        """The weighted sum of `function(family, node, *inputs)`, to the last node that matters."""
+        capacity = len(self.weights)
+        positions = jnp.arange(1, capacity + 1, dtype=jnp.int32)
+        count = jnp.max(jnp.where(matters, positions, 0))
+        weights = jnp.where(positions <= count, self.weights, 0)
+
+        def term(packed: Any, j: Array) -> Any:
+            family, table, inputs = packed
+            weight, node = jax.tree.map(lambda column: column[j], table)
+            return jax.tree.map(lambda x: weight * x, function(family, node, *inputs))
+
+        table = (weights / jnp.sum(weights), self.nodes)
+        return sum_first(term, capacity, (self.family, table, inputs), count)
+
+    @property
+    def _tolerance(self) -> float:
+        return float(jnp.finfo(self.weights.dtype).eps) ** 0.75
+
+    def mean_and_sd(self) -> tuple[Array, Array]:
+        def powers(family: Family, node: Any) -> tuple[Array, Array]:
+            mean, variance = family.at(node).moments()
+            return mean, variance + mean**2
+
+        matters = self.weights * jnp.maximum(self.reach, 1) > self._tolerance / 10
+        mean, square = self.expect(powers, matters=matters)
+        return mean, jnp.where(self.finite_variance, safe_sqrt(square - mean**2), jnp.inf)
+
+    def tail(self, x: Array, side: Array | int, inclusive: bool) -> Array:
+        def beyond(family: Family, node: Any, x: Array) -> Array:
+            return family.at(node).tail(x, side, inclusive)
+
+        return jnp.minimum(self.expect(beyond, x, matters=self.weights > 0), 1)
+
+    def _tail_and_density(self, x: Array, probability: Array, side: Array) -> tuple[Array, ...]:
+        def evaluate(family: Family, node: Any, x: Array, side: Array) -> tuple[Array, ...]:
+            return family.at(node).tail_and_density(x, side)
+
+        matters = self.weights > 10 * self._tolerance * probability
+        return self.expect(evaluate, x, side, matters=matters)
+
+    def quantile(self, probability: Array, side: Array | int, near: tuple[Array, Array]) -> Array:
+        end = probability == 0
+        inputs = (self, jnp.where(end, 0.5, probability), jnp.asarray(side, probability.dtype))
+        root = _solve(*lax.stop_gradient((*inputs, near)))
+        root = implicit_root(_excess_tail, root, inputs, jnp.isfinite(root))
+        return jnp.where(end, side * jnp.inf, root)
+
+
+def _excess_tail(x: Array, inputs: tuple[Mixture, Array, Array]) -> Array:
+    mixture, probability, side = inputs
+    return mixture._tail_and_density(x, probability, side)[0] - probability
+
+
+def _solve(mixture: Mixture, probability: Array, side: Array, near: tuple[Array, Array]) -> Array:
+    """Halley's method on the logarithm of the tail, from the normal approximation."""
+    heaviest = jax.tree.map(lambda column: column[0], mixture.nodes)
+    usable = near[1] < jnp.inf
+    mean, sd = (
+        jnp.where(usable, given, fallback)
+        for given, fallback in zip(near, mixture.family.at(heaviest).mean_and_sd(), strict=True)
+    )
+
+    def propose(x: Array) -> tuple[Array, Array, Array]:
+        tail, density, density_slope = mixture._tail_and_density(x, probability, side)
+        excess = jnp.log(tail / probability)
+        slope = -side * density / tail
+        bend = density_slope / density - slope
+        newton = -excess / slope
+        step = newton / jnp.clip(1 + newton * bend / 2, 0.5, 2)
+        # The error left by Halley's step is about the cube of the step.
+        last = jnp.abs(newton) * (jnp.abs(slope) + jnp.abs(bend)) < (10 * mixture._tolerance) ** (
+            1 / 3
+        )
+        return step, side * excess > 0, last
+
+    return find_root(propose, mean - side * ndtri(probability) * sd, 2 * sd)

@@ -1,0 +1,182 @@
+"""The contract between conjugate priors and the methods that fit them.
+
+A conjugate prior has a regression for its centre and one scalar *spread*. A method sees only a
+`Likelihood` in that spread, and answers with `Node`s; a `Model` turns nodes into posteriors.
+Spreads and coefficients are in working units, which the model converts to the user's.
+"""
+
+from typing import ClassVar, Self
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxeb.core.checks import Check
+from jaxeb.core.pytree import Pytree
+from jaxeb.posteriors.base import Component, Distribution
+from jaxeb.posteriors.mixture import Family
+from jaxeb.priors.base import Prior
+from jaxeb.priors.regression import Design, Units
+
+
+class Node(Pytree):
+    """One value of the spread, and what the data then say about the coefficients.
+
+    Attributes:
+        coef: The working coefficients' estimate.
+        coef_root: F, where FᵀF is their covariance.
+        information: The precision of log spread, if a method counts its error approximately.
+    """
+
+    spread: Array
+    coef: Array
+    coef_root: Array
+    information: Array | None = None
+
+
+class Posteriors(Family):
+    """The units' posteriors as a function of the node, in coordinates that suit the units."""
+
+    def at(self, node: Node) -> Component:
+        raise NotImplementedError
+
+    def in_user_units(self, distribution: Distribution) -> Distribution:
+        """Map a distribution that was built from `at` to the scale of θ."""
+        raise NotImplementedError
+
+    def shrinkage(self, node: Node) -> Array:
+        """Each unit's weight on the prior."""
+        raise NotImplementedError
+
+    def sample(self, key: Array, node: Node) -> Array:
+        """One joint draw of θ."""
+        raise NotImplementedError
+
+
+class Model(Pytree):
+    """A prior's family in the working units of one dataset. Its size does not depend on k.
+
+    Attributes:
+        origin: What is added to an estimated intercept; 0 if it is given.
+        scale: The size of a working unit on the link scale. A spread is in its square.
+    """
+
+    design: Design
+    origin: Array
+    scale: Array
+
+    def centre(self, units: Units, node: Node) -> Array:
+        """The centre of each unit's prior."""
+        raise NotImplementedError
+
+    def posteriors(self, units: Units, peak: Node) -> Posteriors:
+        """The posteriors of `units`, accurate for nodes around `peak`."""
+        raise NotImplementedError
+
+    def log_marginal(self, units: Units, node: Node) -> Array:
+        """Each observed unit's log likelihood, with the node taken as the truth."""
+        raise NotImplementedError
+
+    def user_spread(self, spread: Array) -> Array:
+        """A working spread in the user's units."""
+        return spread * self.scale * self.scale
+
+    def user_coefficients(self, coef: Array) -> Array:
+        """Working coefficients as the estimated intercept and covariates' coefficients."""
+        values = self.design.natural(self.scale * coef)
+        return values + self.origin * (jnp.arange(len(values)) == 0)
+
+
+class Likelihood(Pytree):
+    """One dataset's marginal likelihood as a function of the spread.
+
+    `restricted` integrates the coefficients out; otherwise they are maximised out.
+
+    Attributes:
+        residual_df: Observed units less estimated coefficients.
+        floor: The smallest sampling variance: the finest scale on which the likelihood varies.
+        ceiling: The likelihood has no peak above this.
+        widest: The largest sampling variance.
+    """
+
+    model: Model
+    residual_df: Array
+    floor: Array
+    ceiling: Array
+    widest: Array
+
+    @property
+    def largest_spread(self) -> float:
+        """Where the working range ends. Pooling has vanished well below it."""
+        return float(jnp.finfo(self.floor.dtype).eps) ** -4.7
+
+    def node(self, spread: Array) -> Node:
+        """The coefficients at `spread`."""
+        raise NotImplementedError
+
+    def value(self, spread: Array, restricted: bool) -> Array:
+        """The log likelihood, up to a constant."""
+        raise NotImplementedError
+
+    def score(self, spread: Array, per: Array, restricted: bool) -> Array:
+        """The derivative of `value` times `per`, which keeps it from overflowing."""
+        raise NotImplementedError
+
+    def log_ratio(self, node: Node, reference: Node) -> Array:
+        """The difference in restricted `value`, accurate however many units there are."""
+        raise NotImplementedError
+
+    def pearson(self, spread: Array) -> Array:
+        """The sum of squared standardised residuals. It falls as the spread grows."""
+        raise NotImplementedError
+
+    def moment_estimate(self) -> Array:
+        """The family's closed-form estimate of the spread, which may be negative."""
+        raise NotImplementedError
+
+
+class ConjugatePrior(Prior):
+    """A prior with fields for its centre, `coef`, and a spread."""
+
+    spread_name: ClassVar[str]
+    field_ndim: ClassVar[dict[str, int]] = {"coef": 1}
+
+    @property
+    def spread(self) -> Array | None:
+        """The field that measures how far the units differ, if it is given."""
+        return getattr(self, self.spread_name)
+
+    def design(self) -> Design:
+        """The given parts of the regression."""
+        raise NotImplementedError
+
+    def likelihood(self, units: Units) -> Likelihood:
+        """The marginal likelihood of one dataset's cleaned units."""
+        raise NotImplementedError
+
+    def checks(self) -> list[Check]:
+        finite = "it must be finite. Leave it as None to have it estimated."
+        positive = "it must be 0 or more. Leave it as None to have it estimated."
+        return [
+            Check(name, value >= 0, positive, value)
+            if name == self.spread_name
+            else Check(name, jnp.isfinite(value), finite, value)
+            for name, value in self.given.items()
+        ]
+
+    def checks_on(self, units: Units) -> list[Check]:
+        return [self.design().rank_check(units)]
+
+    def estimates_anything(self, units: Units) -> bool:
+        return self.spread is None or self.design().size(units) > 0
+
+    def matched_to(self, units: Units) -> Self:
+        prior = super().matched_to(units)
+        coef = prior.given.get("coef")
+        if coef is not None and units.covariates is None:
+            raise ValueError("The prior has a `coef` but no `covariates` were given. Pass them.")
+        if coef is not None and coef.shape[-1] != units.covariates.shape[-1]:  # type: ignore[union-attr]
+            raise ValueError(
+                f"`coef` has {coef.shape[-1]} values but `covariates` has "
+                f"{units.covariates.shape[-1]} columns. Give one for each."  # type: ignore[union-attr]
+            )
+        return prior

@@ -1,0 +1,137 @@
+"""The marginal likelihood of normal data under a normal prior: weighted least squares."""
+
+from typing import NamedTuple, Self
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxeb.numerics.linalg import diagonal, inner_products, inverse_cholesky, matmul
+from jaxeb.numerics.loops import select
+from jaxeb.numerics.special import reciprocal
+from jaxeb.observations.normal import Normal
+from jaxeb.priors.conjugate import Likelihood, Model, Node
+
+
+def working_scale(data: Normal, prior_variance: Array | None) -> Array:
+    """A typical standard error. In its units, squares neither overflow nor underflow."""
+    data, prior_variance = lax.stop_gradient((data, prior_variance))
+    resolvable = jnp.maximum(data.se, jnp.finfo(data.dtype).eps * jnp.abs(data.y))
+    logs = jnp.where(data.observed, jnp.log(resolvable), 0)
+    scale = jnp.exp(jnp.sum(logs) / jnp.maximum(jnp.sum(data.observed, dtype=data.dtype), 1))
+    return scale if prior_variance is None else jnp.maximum(scale, jnp.sqrt(prior_variance))
+
+
+def finest_se(scale: Array) -> Array:
+    """Standard errors below this are as good as exact, and are raised to it."""
+    return scale * float(jnp.finfo(scale.dtype).eps) ** 1.5
+
+
+def working_variance(data: Normal, scale: Array) -> Array:
+    """The sampling variances in working units; `inf` for units that say nothing."""
+    useful = data.observed & (data.se * float(jnp.finfo(data.dtype).eps) ** 1.75 < scale)
+    se = jnp.where(useful, jnp.maximum(data.se, finest_se(scale)), scale) / scale
+    return jnp.where(useful, se * se, jnp.inf)
+
+
+class _Regression(NamedTuple):
+    """Weighted least squares at one spread, with the weights scaled by `unit` to at most 1."""
+
+    unit: Array
+    weights: Array
+    root: Array
+    coef: Array
+    residuals: Array
+
+
+class NormalLikelihood(Likelihood):
+    """yᵢ ~ N(columnsᵢ · coef, varianceᵢ + spread), in working units."""
+
+    y: Array
+    variance: Array
+    columns: Array
+
+    @classmethod
+    def of(
+        cls, model: Model, y: Array, variance: Array, columns: Array, count: Array, floor: Array
+    ) -> Self:
+        """Add the bounds that methods need to the working data."""
+        residual_df = count - len(columns)
+        widest = jnp.maximum(jnp.max(jnp.where(variance < jnp.inf, variance, 0)), floor)
+        # At a peak, Σy²/(A + floor)² ≥ Σw²e² = tr P ≥ df/(A + widest). Solve that for A.
+        half = jnp.sum(y * y) / jnp.maximum(residual_df, 1) / 2
+        ceiling = jnp.maximum(half + jnp.sqrt(half) * jnp.sqrt(half + 2 * widest), floor)
+        bounds = lax.stop_gradient((floor, ceiling, widest))
+        return cls(model, residual_df, *bounds, y, variance, columns)
+
+    def _regress(self, spread: Array) -> _Regression:
+        unit = lax.stop_gradient(spread + self.floor)
+        weights = reciprocal((self.variance + spread) * (1 / unit))
+        size = len(self.columns)
+        gram = inner_products(self.columns * weights, self.columns)
+        undetermined = (self.residual_df < 0) * jnp.eye(size, dtype=gram.dtype)
+        root = inverse_cholesky(gram + undetermined)
+        coef, residuals = jnp.zeros(size, gram.dtype), self.y
+        # With covariates, a second round clears the rounding that huge weights would magnify.
+        for _ in range(min(size, 2)):
+            change = matmul(root.T, matmul(root, inner_products(self.columns, weights * residuals)))
+            coef, residuals = coef + change, residuals - matmul(self.columns.T, change)
+        return _Regression(unit, weights, root, coef, residuals)
+
+    def node(self, spread: Array) -> Node:
+        fit = self._regress(spread)
+        return Node(spread, fit.coef, fit.root * jnp.sqrt(fit.unit))
+
+    def pearson(self, spread: Array) -> Array:
+        fit = self._regress(spread)
+        return jnp.sum(fit.weights * fit.residuals * fit.residuals) * (1 / fit.unit)
+
+    def value(self, spread: Array, restricted: bool) -> Array:
+        total = jnp.where(self.variance < jnp.inf, self.variance + spread, 1)
+        value = -0.5 * (jnp.sum(jnp.log(total)) + self.pearson(spread))
+        return value + _log_volume(self.node(spread)) if restricted else value
+
+    def score(self, spread: Array, per: Array, restricted: bool) -> Array:
+        fit = self._regress(spread)
+        squares = jnp.sum((fit.weights * fit.residuals) ** 2) * (1 / fit.unit)
+        expected = jnp.sum(fit.weights)
+        if restricted:
+            weighted = self.columns * fit.weights
+            inverse = matmul(fit.root.T, fit.root)
+            expected -= jnp.sum(inverse * inner_products(weighted, weighted))
+        return 0.5 * (squares - expected) * (per / fit.unit)
+
+    def log_ratio(self, node: Node, reference: Node) -> Array:
+        # Every term is a difference in its own right, and all those in a sum have one sign.
+        rising = node.spread >= reference.spread
+        low, high = select(rising, (reference, node), (node, reference))
+        gap = high.spread - low.spread
+        growth = gap * reciprocal(self.variance + low.spread)
+        residuals = self.y - matmul(self.columns.T, low.coef)
+        moved = matmul(self.columns.T, high.coef - low.coef)
+        gain = (growth * residuals**2 + moved**2) * reciprocal(self.variance + high.spread)
+        change = 0.5 * jnp.sum(gain - jnp.log1p(growth))
+        return jnp.where(rising, change, -change) + _log_volume(node) - _log_volume(reference)
+
+    def moment_estimate(self) -> Array:
+        """DerSimonian and Laird's estimate."""
+        zero = jnp.zeros_like(self.floor)
+        fit = self._regress(zero)
+        trace = jnp.sum(fit.weights * _one_minus_leverage(fit, self.columns))
+        return (self.pearson(zero) - self.residual_df) * fit.unit / jnp.where(trace > 0, trace, 1)
+
+
+def _log_volume(node: Node) -> Array:
+    return jnp.sum(jnp.log(diagonal(node.coef_root)))
+
+
+def _one_minus_leverage(fit: _Regression, columns: Array) -> Array:
+    """1 − hᵢᵢ. Near hᵢᵢ = 1 it is Σⱼ≠ᵢ hᵢⱼ²/hᵢᵢ, which does not cancel."""
+    whitened = matmul(fit.root, columns)
+    leverage = fit.weights * jnp.sum(whitened**2, axis=0)
+    high = leverage > 0.9
+    slots = jnp.arange(1, len(columns) / 0.9 + 1, dtype=jnp.int32)
+    selected = high & (jnp.cumsum(high) == slots[:, None])
+    rows = inner_products(selected.astype(columns.dtype), whitened)
+    others = jnp.sum(jnp.where(selected, 0, fit.weights * matmul(rows, whitened) ** 2), axis=-1)
+    stable = jnp.sum(selected * others[:, None], axis=0) * fit.weights
+    return jnp.where(high, stable / jnp.where(high, leverage, 1), 1 - leverage)

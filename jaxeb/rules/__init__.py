@@ -1,0 +1,1 @@
+"""Direct rules and statistics: data in, estimates out."""

@@ -1,0 +1,62 @@
+"""Do the units differ by more than their noise?"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxeb.core.arrays import ArrayLike
+from jaxeb.core.batching import over_datasets
+from jaxeb.core.checks import passes, require
+from jaxeb.numerics.chi_square import chi_square_tail
+from jaxeb.observations.normal import Normal
+from jaxeb.priors.base import all_checks, batched_checks
+from jaxeb.priors.normal import NormalPrior
+from jaxeb.priors.regression import Units
+
+
+class Heterogeneity(NamedTuple):
+    """Per dataset: Cochran's Q, its p-value, and I² as a fraction from 0 to 1."""
+
+    q: Array
+    p_value: Array
+    i2: Array
+
+
+def heterogeneity(data: Normal, *, covariates: ArrayLike | None = None) -> Heterogeneity:
+    """Test whether the units share one θ, or with covariates, lie on one regression line.
+
+    Q = Σ((yᵢ − ŷᵢ)/seᵢ)², with ŷ fitted by weighted least squares, is chi-square under that
+    hypothesis. I² = max(0, 1 − df/Q) is Higgins and Thompson's share of variance beyond the noise.
+    A dataset with no degrees of freedom left gets Q = 0, a p-value of 1 and I² = 0.
+
+    Example:
+        >>> import jaxeb as eb
+        >>> trials = eb.datasets.bcg()
+        >>> q, p_value, i2 = eb.heterogeneity(eb.Normal(trials["y"], se=trials["se"]))
+        >>> print(f"Q = {q:.1f}, p = {p_value:.0e}, I² = {i2:.0%}")
+        Q = 152.2, p = 2e-26, I² = 92%
+    """
+    if not isinstance(data, Normal):
+        raise ValueError("`data` must be an `eb.Normal(y, se=se)`.")
+    data.require_several_units()
+    units = Units.of(data, covariates, None)
+    if covariates is not None:
+        require(batched_checks, units, NormalPrior())
+    return _heterogeneity(units)
+
+
+@jax.jit
+def _heterogeneity(units: Units) -> Heterogeneity:
+    def one(units: Units) -> Heterogeneity:
+        valid = passes(all_checks(units, NormalPrior()))
+        likelihood = NormalPrior().likelihood(units.cleaned(valid))
+        q = jnp.where(
+            likelihood.residual_df > 0, likelihood.pearson(jnp.zeros((), units.data.dtype)), 0
+        )
+        df = jnp.maximum(likelihood.residual_df, 1)
+        result = Heterogeneity(q, chi_square_tail(q, df, 1), 1 - df / jnp.where(q > df, q, df))
+        return jax.tree.map(lambda x: jnp.where(valid, x, jnp.nan), result)
+
+    return over_datasets(one, units.data.shape[:-1], units)
