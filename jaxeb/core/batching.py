@@ -1,40 +1,133 @@
-"""Running code written for one dataset over a batch of them."""
+"""Running code written for one dataset over a batch of them, compiled."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
+from functools import partial
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.custom_batching import custom_vmap
+from jax.custom_derivatives import SymbolicZero
 
 from jaxeb.core.arrays import Shape
+from jaxeb.core.layout import datasets_innermost
+from jaxeb.core.threads import on_all_cores, worth_threads
 
 Result = TypeVar("Result")
 
 # A CPU is fastest when a block's arrays stay in cache. An accelerator wants all that fits.
-_CPU_BLOCK_BYTES = 2**19
+_CPU_BLOCK_BYTES = 2**17
 _ACCELERATOR_BLOCK_BYTES = 2**27
 
 
-def over_datasets(function: Callable[..., Result], batch: Shape, *arguments: Any) -> Result:
-    """Apply `function` to each dataset, as nested `vmap`s would, a block at a time.
+def over_datasets(
+    function: Callable[..., Result],
+    batch: Shape,
+    *arguments: Any,
+    shared: tuple[Any, ...] = (),
+    fixed: tuple[Hashable, ...] = (),
+) -> Result:
+    """Apply `function(*arguments, *shared, *fixed)` to each dataset, as nested `vmap`s would.
 
-    Every leaf of `arguments` has `batch` as its leading axes, and so has every leaf of the result.
+    Args:
+        function: Written for one dataset. It is compiled once per identity, so define it at
+            module level.
+        batch: The leading axes of every leaf of `arguments`, and so of every leaf of the result.
+        shared: Pytrees that are the same for all datasets.
+        fixed: Settings that the compiled code specialises on.
     """
+    if batch and worth_threads(math.prod(batch), arguments, shared):
+        return on_all_cores(partial(_for_chunks, function, fixed, shared), batch, arguments)
+    return _compiled(function, fixed, batch, arguments, shared)
+
+
+def _for_chunks(function: Callable[..., Any], fixed: Any, shared: Any, chunk: Any) -> Any:
+    """A compiled function of chunks like this one, and the shapes of its results."""
+    batch = jax.tree.leaves(chunk)[0].shape[:1]
+    run = lambda chunk: _compiled_for_cpu(function, fixed, batch, chunk, shared)
+    return run, _compiled_for_cpu.eval_shape(function, fixed, batch, chunk, shared)
+
+
+# Only an outermost `jit` may take options. XLA leaves AVX-512 unused unless asked.
+@partial(jax.jit, static_argnums=(0, 1, 2), compiler_options={"xla_cpu_prefer_vector_width": 512})
+def _compiled_for_cpu(*arguments: Any) -> Any:
+    return _in_blocks(*arguments, reorder=True)
+
+
+@partial(jax.jit, static_argnums=(0, 1, 2))
+def _compiled(
+    function: Callable[..., Any], fixed: Any, batch: Shape, arguments: Any, shared: Any
+) -> Any:
+    run = partial(_in_blocks, function, fixed, batch)
+
+    @custom_vmap
+    def mappable(arguments: Any, shared: Any) -> Any:
+        return run(arguments, shared, reorder=True)
+
+    @mappable.def_vmap
+    def join_batch(size: int, mapped: Any, arguments: Any, shared: Any) -> Any:
+        """A caller's `vmap` becomes one more batch axis, and so runs as fast as a batched call."""
+        spread = lambda flag, x: x if flag else jnp.broadcast_to(x, (size, *x.shape))
+        arguments = jax.tree.map(spread, mapped[0], arguments)
+        if any(jax.tree.leaves(mapped[1])):
+            result = jax.vmap(run)(arguments, jax.tree.map(spread, mapped[1], shared))
+        else:
+            result = _compiled(function, fixed, (size, *batch), arguments, shared)
+        return result, jax.tree.map(lambda _: True, result)
+
+    # Neither of those shortcuts can be differentiated, so derivatives come from the plain code.
+    differentiable = jax.custom_jvp(mappable)
+    differentiable.defjvp(partial(_jvp_of_moving_parts, run), symbolic_zeros=True)
+    return differentiable(arguments, shared)
+
+
+def _jvp_of_moving_parts(function: Callable[..., Any], primals: Any, tangents: Any) -> Any:
+    """`jax.jvp`, which leaves inputs with no tangent out of the derivative altogether."""
+    leaves, structure = jax.tree.flatten(primals)
+    moving = {
+        i: t for i, t in enumerate(jax.tree.leaves(tangents)) if not isinstance(t, SymbolicZero)
+    }
+
+    def of_moving(values: dict[int, Array]) -> Any:
+        return function(*structure.unflatten([values.get(i, x) for i, x in enumerate(leaves)]))
+
+    return jax.jvp(of_moving, ({i: leaves[i] for i in moving},), (moving,))
+
+
+@partial(jax.jit, static_argnums=(0, 1))
+def _one(function: Callable[..., Any], fixed: Any, arguments: Any, shared: Any) -> Any:
+    """Compiled only so that JAX remembers the trace, which each transformation would repeat."""
+    return function(*arguments, *shared, *fixed)
+
+
+def _in_blocks(
+    function: Callable[..., Any],
+    fixed: Any,
+    batch: Shape,
+    arguments: Any,
+    shared: Any,
+    reorder: bool = False,
+) -> Any:
+    one = partial(_one, function, fixed)
     if not batch:
-        return function(*arguments)
+        return one(arguments, shared)
     count = math.prod(batch)
     flat = jax.tree.map(lambda x: x.reshape(count, *x.shape[len(batch) :]), arguments)
-    result = _in_blocks(jax.vmap(function), count, flat)
+    size = _block_size(count, jax.tree.leaves(flat)[0])
+    block = jax.vmap(one, in_axes=(0, None))
+    if reorder and size >= 32:
+        block = datasets_innermost(block)
+    result = (
+        block(flat, shared) if size >= count else _scan_blocks(block, count, size, flat, shared)
+    )
     return jax.tree.map(lambda x: x.reshape(*batch, *x.shape[1:]), result)
 
 
-def _in_blocks(function: Callable[..., Result], count: int, arguments: Any) -> Result:
-    size = _block_size(count, max(x.size * x.dtype.itemsize for x in jax.tree.leaves(arguments)))
-    if size >= count:
-        return function(*arguments)
-
+def _scan_blocks(
+    block: Callable[..., Result], count: int, size: int, arguments: Any, shared: Any
+) -> Result:
     # The last block overlaps its neighbour, so one compiled body serves and no result is copied.
     starts = jnp.minimum(jnp.arange(0, count, size), count - size)
 
@@ -43,21 +136,21 @@ def _in_blocks(function: Callable[..., Result], count: int, arguments: Any) -> R
             x = jnp.concatenate([x[: count - count % size], x[-size:]])
         return x.reshape(len(starts), size, *x.shape[1:])
 
-    def write_block(results: Result, block: tuple[Array, Any]) -> tuple[Result, None]:
-        start, inputs = block
+    def write_block(results: Result, step: tuple[Array, Any]) -> tuple[Result, None]:
+        start, inputs = step
         write = lambda whole, part: lax.dynamic_update_slice_in_dim(whole, part, start, 0)
-        return jax.tree.map(write, results, function(*inputs)), None
+        return jax.tree.map(write, results, block(inputs, shared)), None
 
-    function = jax.jit(function)  # traced once, for its shapes and for the loop
+    block = jax.jit(block)  # traced once, for its shapes and for the loop
     blocks = jax.tree.map(split, arguments)
-    shapes = jax.eval_shape(function, *jax.tree.map(lambda x: x[0], blocks))
+    shapes = jax.eval_shape(block, jax.tree.map(lambda x: x[0], blocks), shared)
     empty = jax.tree.map(lambda x: lax.empty((count, *x.shape[1:]), x.dtype), shapes)
     return lax.scan(write_block, empty, (starts, blocks))[0]
 
 
-def _block_size(count: int, total_bytes: int) -> int:
+def _block_size(count: int, first: Array) -> int:
     budget = _CPU_BLOCK_BYTES if jax.default_backend() == "cpu" else _ACCELERATOR_BLOCK_BYTES
-    fewest = min(count, -(-total_bytes // budget))
+    fewest = min(count, -(-first.size * 4 // budget))
     if fewest <= 1:
         return count
     # A count that divides evenly spares a copy of the inputs.

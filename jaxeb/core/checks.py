@@ -1,7 +1,7 @@
 """Checks on values, written once: they raise in a direct call and flag under a transformation."""
 
 from collections.abc import Callable, Iterable
-from functools import partial, reduce
+from functools import partial
 from typing import Any
 
 import jax
@@ -31,7 +31,11 @@ class Check(Pytree):
 
 def passes(checks: Iterable[Check]) -> Array:
     """Whether every check holds everywhere."""
-    return reduce(jnp.logical_and, (jnp.all(check.ok) for check in checks), jnp.array(True))
+    by_shape: dict[tuple[int, ...], Array] = {}
+    for check in checks:
+        by_shape[check.ok.shape] = by_shape.get(check.ok.shape, True) & check.ok
+    # One float sum per shape is several times faster than `all` on each check.
+    return sum((jnp.sum(jnp.where(ok, 0.0, 1.0)) for ok in by_shape.values()), jnp.zeros(())) == 0
 
 
 def require(checks: Callable[..., Iterable[Check]], *arguments: Any) -> None:

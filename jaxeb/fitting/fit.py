@@ -1,10 +1,9 @@
 """`fit`: check the arguments, batch, and hand each dataset to its prior's learner."""
 
 import warnings
-from functools import partial
 
-import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import Array
 from jax.tree_util import Partial
@@ -77,8 +76,10 @@ def fit(
     if hyperprior is not None and not isinstance(hyperprior, Partial):
         hyperprior = Partial(hyperprior)
 
-    mean, sd, status, filled, learned, worst = _fit(units, prior, hyperprior, method, optimizer)
-    if not is_traced(worst, units, prior, hyperprior) and int(worst) >= Status.NOT_CONVERGED:
+    mean, sd, status, filled, learned = over_datasets(
+        _fit_one, data.shape[:-1], units, prior, shared=(hyperprior,), fixed=(method, optimizer)
+    )
+    if not is_traced(status, units, prior, hyperprior) and _worst(status) >= Status.NOT_CONVERGED:
         _report(units, prior, status)
     return Fit(mean, sd, status, filled, method, learned, units)
 
@@ -105,27 +106,24 @@ def _check_settings(
         raise ValueError("`optimizer` must be an optax optimizer, such as `optax.lbfgs()`.")
 
 
-@partial(jax.jit, static_argnums=(3, 4))
-def _fit(
+def _fit_one(
     units: Units,
     prior: Prior,
     hyperprior: Hyperprior | None,
     method: str,
     optimizer: optax.GradientTransformation | None,
-) -> tuple[Array, Array, Array, Prior, Learned, Array]:
+) -> tuple[Array, Array, Array, Prior, Learned]:
     options = Options(hyperprior, optimizer, units.data.shape[-1])
+    valid = passes(all_checks(units, prior))
+    learned, filled, status = _learn(prior.cleaned(valid), units.cleaned(valid), method, options)
+    dataset = Dataset(units, learned, valid)
+    status = jnp.where(valid, status, Status.INVALID_INPUT).astype(jnp.int32)
+    return *dataset.mean_and_sd(), status, dataset.or_nan(filled), learned
 
-    def one(units: Units, prior: Prior) -> tuple[Array, Array, Array, Prior, Learned]:
-        valid = passes(all_checks(units, prior))
-        learned, filled, status = _learn(
-            prior.cleaned(valid), units.cleaned(valid), method, options
-        )
-        dataset = Dataset(units, learned, valid)
-        status = jnp.where(valid, status, Status.INVALID_INPUT).astype(jnp.int32)
-        return *dataset.mean_and_sd(), status, dataset.or_nan(filled), learned
 
-    result = over_datasets(one, units.data.shape[:-1], units, prior)
-    return *result, jnp.max(result[2], initial=0)
+def _worst(status: Array) -> int:
+    """The gravest status among this process's datasets."""
+    return max(np.max(np.asarray(shard.data), initial=0) for shard in status.addressable_shards)
 
 
 def _learn(

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxeb.fitting.objectives import SpreadPosterior
-from jaxeb.numerics.loops import batch_max, select, tabulated
+from jaxeb.numerics.loops import batch_max, select, tabulated, write_row
 from jaxeb.numerics.peaks import Peaks
 from jaxeb.priors.conjugate import Node
 
@@ -129,6 +129,12 @@ class _Front(NamedTuple):
     urgency: Array
 
 
+def _priority(front: _Front) -> Array:
+    return jnp.where(
+        front.urgency > -_TAIL_DEPTH, jnp.maximum(front.log_weight, front.urgency), -jnp.inf
+    )
+
+
 def integrate(
     posterior: SpreadPosterior, peaks: Peaks, capacity: int, skip: Array
 ) -> tuple[Node, Array, Array]:
@@ -145,7 +151,7 @@ def integrate(
 
     def add_node(state: tuple[Array, Array, tuple[_Front, _Front], Any]) -> Any:
         j, count, (lower, upper), table = state
-        active, upwards = unspent((lower, upper)), upper.urgency >= lower.urgency
+        active, upwards = unspent((lower, upper)), _priority(upper) >= _priority(lower)
         position = jnp.where(upwards, upper.position + 1, lower.position - 1)
         x, log_slope, nearness = grid.place(position)
         node, density = _evaluate(constant, constant_peak, x)
@@ -158,9 +164,7 @@ def integrate(
         front = _Front(position, log_weight, urgency)
         fronts = select(active & ~upwards, front, lower), select(active & upwards, front, upper)
         row = select(active, (node, log_weight), (constant_peak, -jnp.inf))
-        table = jax.tree.map(
-            lambda column, x: column.at[j].set(x), table, (row, (x, log_weight - density))
-        )
+        table = write_row(table, j, (row, (x, log_weight - density)))
         return j + 1, count + active, fronts, table
 
     zero = jnp.zeros_like(low)

@@ -1,7 +1,6 @@
 """The result of `fit`."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import jax
@@ -98,8 +97,9 @@ class Fit(Pytree):
         if not isinstance(n, int | np.integer) or n < 1:
             raise ValueError(f"`n` is {n!r}: it must be a positive integer, fixed under `jit`.")
         batch = self.status.shape
-        keys = jax.random.split(key, batch) if batch else key
-        return jnp.moveaxis(self._each(Dataset.sample, keys, fixed=(int(n),)), len(batch), 0)
+        index = np.arange(self.status.size, dtype=np.uint32).reshape(batch)
+        draws = self._each(Dataset.sample, index, shared=(key,), fixed=(int(n),))
+        return jnp.moveaxis(draws, len(batch), 0)
 
     def hyperparameters(self, level: ArrayLike = 0.95) -> Intervals:
         """A dict from each estimated field of the prior to `(estimate, lower, upper)`."""
@@ -125,7 +125,9 @@ class Fit(Pytree):
         units = new_units(self._units, data, covariates, offset)
         require(Units.checks, units)
         training = self._training or self._units
-        mean, sd, status = _predict(units, self._learned, self.status)
+        mean, sd, status = over_datasets(
+            _predict, self.status.shape, units, self._learned, self.status
+        )
         return Fit(mean, sd, status, self.prior, self.method, self._learned, units, training)
 
     def table(self, level: ArrayLike = 0.95) -> dict[str, np.ndarray]:
@@ -150,7 +152,10 @@ class Fit(Pytree):
         self, member: Callable[..., Any], *own: Any, shared: Any = (), fixed: Any = ()
     ) -> Any:
         """`member(dataset, *own, *shared, *fixed)` for each dataset. `fixed` is static."""
-        return _each(member, fixed, (self._units, self._learned, self.status, *own), shared)
+        state = (self._units, self._learned, self.status)
+        return over_datasets(
+            _member, self.status.shape, state, own, shared=(shared,), fixed=(member, *fixed)
+        )
 
     def _cast(self, x: Any) -> Any:
         return x.astype(self.data.dtype)
@@ -162,19 +167,17 @@ class Fit(Pytree):
         return broadcast("x", as_float("x", x, self.data.dtype), self.mean.shape)
 
 
-@partial(jax.jit, static_argnums=(0, 1))
-def _each(member: Callable[..., Any], fixed: Any, batched: Any, shared: Any) -> Any:
-    def one(units: Units, learned: Learned, status: Array, *own: Any) -> Any:
-        dataset = Dataset(units, learned, status != Status.INVALID_INPUT)
-        return member(dataset, *own, *shared, *fixed)
+def _member(
+    state: tuple[Units, Learned, Array],
+    own: Any,
+    shared: Any,
+    member: Callable[..., Any],
+    *fixed: Any,
+) -> Any:
+    units, learned, status = state
+    return member(Dataset(units, learned, status != Status.INVALID_INPUT), *own, *shared, *fixed)
 
-    return over_datasets(one, batched[2].shape, *batched)
 
-
-@jax.jit
 def _predict(units: Units, learned: Learned, status: Array) -> tuple[Array, Array, Array]:
-    def one(units: Units, learned: Learned, status: Array) -> tuple[Array, Array, Array]:
-        status = jnp.where(passes(units.checks()), status, Status.INVALID_INPUT)
-        return *Dataset(units, learned, status != Status.INVALID_INPUT).mean_and_sd(), status
-
-    return over_datasets(one, status.shape, units, learned, status)
+    status = jnp.where(passes(units.checks()), status, Status.INVALID_INPUT)
+    return *Dataset(units, learned, status != Status.INVALID_INPUT).mean_and_sd(), status

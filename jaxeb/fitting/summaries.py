@@ -72,19 +72,18 @@ class Dataset(Pytree):
         """For each side, the point with probability `tail` beyond it."""
         posterior, ok = self._posterior(), (tail >= 0) & (tail <= 0.5)
         near = jax.tree.map(lambda x: jnp.where(self.valid, lax.stop_gradient(x), 1), near)
-        found = lax.map(
-            lambda side: posterior.quantile(jnp.where(ok, tail, 0.5), side, near), sides
-        )
-        return self.or_nan(tuple(jnp.where(ok, found, jnp.nan)))
+        safe = jnp.where(ok, tail, 0.5)
+        found = (posterior.quantile(safe, side, near) for side in sides)
+        return self.or_nan(tuple(jnp.where(ok, x, jnp.nan) for x in found))
 
-    def sample(self, key: Array, n: int) -> Array:
+    def sample(self, index: Array, key: Array, n: int) -> Array:
         units = self._clean
 
         def draw(key: Array) -> Array:
             pooled, raw = self.learned.sample(key, units), units.data.raw_distribution().sample(key)
             return self._choose(pooled, raw, jnp.nan, jnp.where)
 
-        return self.or_nan(jax.vmap(draw)(jax.random.split(key, n)))
+        return self.or_nan(jax.vmap(draw)(jax.random.split(jax.random.fold_in(key, index), n)))
 
     def hyperparameters(self, tail: Array) -> Intervals:
         return self.or_nan(self.learned.hyperparameters(self._clean, tail))

@@ -30,7 +30,7 @@ def inverse_cholesky(matrix: Array) -> Array:
     """The lower triangular F with F·matrix·Fᵀ = I, so that matrix⁻¹ = FᵀF."""
     size = len(matrix)
     if size <= 1:
-        return lax.rsqrt(matrix)
+        return jnp.sqrt(matrix) / matrix  # jaxlib 0.10 does not vectorise rsqrt
 
     def eliminate(j: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
         rest, factor = state

@@ -92,3 +92,20 @@ def _skipping(term: Callable[[Any, Array], Term], inputs: Any, count: Array) -> 
     length = batch_max(count)
     zeros = zeros_like_result(term, inputs, count)
     return jax.checkpoint(lambda j: lax.cond(j < length, lambda: term(inputs, j), lambda: zeros))
+
+
+def read_row(table: Term, j: Array) -> Term:
+    """Row j of each column of `table`."""
+    return jax.tree.map(
+        lambda x: lax.dynamic_index_in_dim(x, j, keepdims=False, allow_negative_indices=False),
+        table,
+    )
+
+
+def write_row(table: Term, j: Array, row: Term) -> Term:
+    """`table` with its row j replaced."""
+    return jax.tree.map(
+        lambda x, new: lax.dynamic_update_index_in_dim(x, new, j, 0, allow_negative_indices=False),
+        table,
+        row,
+    )

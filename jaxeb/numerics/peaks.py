@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
-from jaxeb.numerics.loops import batch_max, select
+from jaxeb.numerics.loops import batch_max, select, write_row
 from jaxeb.numerics.newton import Maximum, maximise
 
 _SPACING = 0.6
@@ -112,7 +112,7 @@ def _scan(
         right = value(first + jnp.minimum(j, count) * spacing)
         right = jnp.where((j < count) & ~jnp.isnan(right), right, low)
         kept = consider((j - 1).astype(first.dtype), left, middle, right, kept)
-        return middle, right, kept, values.at[j].set(right)
+        return middle, right, kept, write_row(values, j, right)
 
     nothing = _Candidate(jnp.zeros_like(first), first, low, jnp.zeros_like(first))
     state = (low, low, (nothing, nothing), jnp.full(_MAX_KNOTS, low))

@@ -62,17 +62,17 @@ def _normal_tail_jvp(
     return (tail, density), (-density * dz, -z * density * dz)
 
 
-_MILLS_SCALE = 4.0
+_MILLS_SCALE = 3.5
 
 
 @functools.cache
 def _mills_polynomial(itemsize: int) -> list[float]:
-    """Mills's ratio over t, as a polynomial in 2t − 1, where t = 4/(4 + z) maps z ≥ 0 to (0, 1]."""
+    """Mills's ratio over t, as a polynomial in 2t − 1, where t = c/(c + z) maps z ≥ 0 to (0, 1]."""
 
     def ratio(x: np.ndarray) -> np.ndarray:
         t = (x + 1) / 2
         z = _MILLS_SCALE / t - _MILLS_SCALE
         return math.sqrt(math.pi / 2) * scipy.special.erfcx(z / math.sqrt(2)) / t
 
-    series = np.polynomial.chebyshev.chebinterpolate(ratio, 9 if itemsize == 4 else 22)
+    series = np.polynomial.chebyshev.chebinterpolate(ratio, 8 if itemsize == 4 else 22)
     return np.polynomial.chebyshev.cheb2poly(series).tolist()

@@ -10,7 +10,7 @@ from jax.scipy.special import ndtri
 
 from jaxeb.core.pytree import Pytree
 from jaxeb.numerics.implicit import implicit_root
-from jaxeb.numerics.loops import sum_first
+from jaxeb.numerics.loops import read_row, sum_first
 from jaxeb.numerics.roots import find_root
 from jaxeb.numerics.special import safe_sqrt
 from jaxeb.posteriors.base import Component, Distribution
@@ -50,7 +50,7 @@ class Mixture(Distribution):
 
         def term(packed: Any, j: Array) -> Any:
             family, table, inputs = packed
-            weight, node = jax.tree.map(lambda column: column[j], table)
+            weight, node = read_row(table, j)
             return jax.tree.map(lambda x: weight * x, function(family, node, *inputs))
 
         table = (weights / jnp.sum(weights), self.nodes)
@@ -79,8 +79,9 @@ class Mixture(Distribution):
         def evaluate(family: Family, node: Any, x: Array, side: Array) -> tuple[Array, ...]:
             return family.at(node).tail_and_density(x, side)
 
-        matters = self.weights > 10 * self._tolerance * probability
-        return self.expect(evaluate, x, side, matters=matters)
+        return self.expect(
+            evaluate, x, side, matters=self.weights > 100 * self._tolerance * probability
+        )
 
     def quantile(self, probability: Array, side: Array | int, near: tuple[Array, Array]) -> Array:
         end = probability == 0
@@ -106,15 +107,11 @@ def _solve(mixture: Mixture, probability: Array, side: Array, near: tuple[Array,
 
     def propose(x: Array) -> tuple[Array, Array, Array]:
         tail, density, density_slope = mixture._tail_and_density(x, probability, side)
-        excess = jnp.log(tail / probability)
         slope = -side * density / tail
-        bend = density_slope / density - slope
-        newton = -excess / slope
-        step = newton / jnp.clip(1 + newton * bend / 2, 0.5, 2)
-        # The error left by Halley's step is about the cube of the step.
-        last = jnp.abs(newton) * (jnp.abs(slope) + jnp.abs(bend)) < (10 * mixture._tolerance) ** (
-            1 / 3
-        )
-        return step, side * excess > 0, last
+        newton = jnp.log(probability / tail) / slope
+        bend = newton * (density_slope / density - slope)
+        # The error that a step leaves is under its cube.
+        last = (jnp.abs(newton * slope) / 4 + jnp.abs(bend)) ** 3 < 30 * mixture._tolerance
+        return newton / jnp.clip(1 + bend / 2, 0.5, 2), side * (tail - probability) > 0, last
 
     return find_root(propose, mean - side * ndtri(probability) * sd, 2 * sd)

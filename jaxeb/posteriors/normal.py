@@ -31,10 +31,11 @@ class Gaussian(Component):
         return jnp.where(smooth, normal_tail_and_density(z)[0], beyond)
 
     def tail_and_density(self, x: Array, side: Array | int) -> tuple[Array, Array, Array]:
-        precision = lax.rsqrt(self.variance)
-        z = (x - self.mean) * precision
-        tail, density = normal_tail_and_density(side * z)
-        return tail, density * precision, -density * precision * z * precision
+        # With divisions, XLA computes each of these once, and not again for every use.
+        sd = jnp.sqrt(self.variance)
+        z = side * (x - self.mean) / sd
+        tail, density = normal_tail_and_density(z)
+        return tail, density / sd, -side * density * z / self.variance
 
     def quantile(self, probability: Array, side: Array | int, near: tuple[Array, Array]) -> Array:
         end = probability == 0

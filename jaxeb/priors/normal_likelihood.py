@@ -81,9 +81,13 @@ class NormalLikelihood(Likelihood):
         fit = self._regress(spread)
         return Node(spread, fit.coef, fit.root * jnp.sqrt(fit.unit))
 
+    def _total(self, terms: Array) -> Array:
+        """A sum over the informative units. XLA's CPU code is also faster for the `where`."""
+        return jnp.sum(jnp.where(self.variance < jnp.inf, terms, 0))
+
     def pearson(self, spread: Array) -> Array:
         fit = self._regress(spread)
-        return jnp.sum(fit.weights * fit.residuals * fit.residuals) * (1 / fit.unit)
+        return self._total(fit.weights * fit.residuals * fit.residuals) * (1 / fit.unit)
 
     def value(self, spread: Array, restricted: bool) -> Array:
         total = jnp.where(self.variance < jnp.inf, self.variance + spread, 1)
@@ -92,24 +96,21 @@ class NormalLikelihood(Likelihood):
 
     def score(self, spread: Array, per: Array, restricted: bool) -> Array:
         fit = self._regress(spread)
-        squares = jnp.sum((fit.weights * fit.residuals) ** 2) * (1 / fit.unit)
-        expected = jnp.sum(fit.weights)
+        terms = fit.weights * fit.residuals**2 * (1 / fit.unit) - 1
         if restricted:
-            weighted = self.columns * fit.weights
-            inverse = matmul(fit.root.T, fit.root)
-            expected -= jnp.sum(inverse * inner_products(weighted, weighted))
-        return 0.5 * (squares - expected) * (per / fit.unit)
+            terms += fit.weights * jnp.sum(matmul(fit.root, self.columns) ** 2, axis=0)
+        return 0.5 * self._total(fit.weights * terms) * (per / fit.unit)
 
     def log_ratio(self, node: Node, reference: Node) -> Array:
         # Every term is a difference in its own right, and all those in a sum have one sign.
         rising = node.spread >= reference.spread
         low, high = select(rising, (reference, node), (node, reference))
         gap = high.spread - low.spread
-        growth = gap * reciprocal(self.variance + low.spread)
+        growth = jnp.where(self.variance < jnp.inf, gap * reciprocal(self.variance + low.spread), 0)
         residuals = self.y - matmul(self.columns.T, low.coef)
         moved = matmul(self.columns.T, high.coef - low.coef)
         gain = (growth * residuals**2 + moved**2) * reciprocal(self.variance + high.spread)
-        change = 0.5 * jnp.sum(gain - jnp.log1p(growth))
+        change = 0.5 * jnp.sum(jnp.where(self.variance < jnp.inf, gain, 0) - jnp.log1p(growth))
         return jnp.where(rising, change, -change) + _log_volume(node) - _log_volume(reference)
 
     def moment_estimate(self) -> Array:

@@ -44,19 +44,15 @@ def heterogeneity(data: Normal, *, covariates: ArrayLike | None = None) -> Heter
     units = Units.of(data, covariates, None)
     if covariates is not None:
         require(batched_checks, units, NormalPrior())
-    return _heterogeneity(units)
+    return over_datasets(_heterogeneity, data.shape[:-1], units)
 
 
-@jax.jit
 def _heterogeneity(units: Units) -> Heterogeneity:
-    def one(units: Units) -> Heterogeneity:
-        valid = passes(all_checks(units, NormalPrior()))
-        likelihood = NormalPrior().likelihood(units.cleaned(valid))
-        q = jnp.where(
-            likelihood.residual_df > 0, likelihood.pearson(jnp.zeros((), units.data.dtype)), 0
-        )
-        df = jnp.maximum(likelihood.residual_df, 1)
-        result = Heterogeneity(q, chi_square_tail(q, df, 1), 1 - df / jnp.where(q > df, q, df))
-        return jax.tree.map(lambda x: jnp.where(valid, x, jnp.nan), result)
-
-    return over_datasets(one, units.data.shape[:-1], units)
+    valid = passes(all_checks(units, NormalPrior()))
+    likelihood = NormalPrior().likelihood(units.cleaned(valid))
+    q = jnp.where(
+        likelihood.residual_df > 0, likelihood.pearson(jnp.zeros((), units.data.dtype)), 0
+    )
+    df = jnp.maximum(likelihood.residual_df, 1)
+    result = Heterogeneity(q, chi_square_tail(q, df, 1), 1 - df / jnp.where(q > df, q, df))
+    return jax.tree.map(lambda x: jnp.where(valid, x, jnp.nan), result)

@@ -1,0 +1,168 @@
+"""Running a batched function with its datasets along the fastest axis of memory.
+
+`vmap` puts datasets first, so a compiled loop's innermost axis is the units, or a regression's
+few columns. That is too short for vector instructions. Here the function is traced once and then
+replayed on arrays whose axes are all reversed. An operation that is not listed below is simply
+wrapped in transposes, so the replay is right for any function.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.extend import core
+
+from jaxeb.numerics.loops import select
+
+Result = TypeVar("Result")
+
+_ELEMENTWISE = frozenset(
+    [
+        "abs",
+        "add",
+        "add_any",
+        "and",
+        "atan2",
+        "ceil",
+        "clamp",
+        "convert_element_type",
+        "copy",
+        "cos",
+        "cosh",
+        "digamma",
+        "div",
+        "eq",
+        "erf",
+        "erf_inv",
+        "erfc",
+        "exp",
+        "exp2",
+        "expm1",
+        "floor",
+        "ge",
+        "gt",
+        "integer_pow",
+        "is_finite",
+        "le",
+        "lgamma",
+        "log",
+        "log1p",
+        "logistic",
+        "lt",
+        "max",
+        "min",
+        "mul",
+        "ne",
+        "neg",
+        "not",
+        "or",
+        "pow",
+        "rem",
+        "round",
+        "rsqrt",
+        "select_n",
+        "sign",
+        "sin",
+        "sinh",
+        "sqrt",
+        "square",
+        "stop_gradient",
+        "sub",
+        "tan",
+        "tanh",
+        "xor",
+    ]
+)
+_REDUCTIONS = frozenset(
+    ["reduce_and", "reduce_max", "reduce_min", "reduce_or", "reduce_prod", "reduce_sum"]
+)
+_CALLS = {
+    "jit": "jaxpr",
+    "closed_call": "call_jaxpr",
+    "custom_jvp_call": "call_jaxpr",
+}
+
+
+def datasets_innermost(function: Callable[..., Result]) -> Callable[..., Result]:
+    """`function`, with the same values. Its custom derivative rules are lost."""
+
+    def reordered(*arguments: Any) -> Result:
+        program, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)
+        inputs = _reverse(jax.tree.leaves(arguments))
+        blank = lambda _: _reverse([jnp.zeros(x.shape, x.dtype) for x in jax.tree.leaves(shapes)])
+        # Always true, though XLA can't tell. The branch stops it from fusing the transposes into
+        # the arithmetic, which would then not be vectorised.
+        always = lax.clz(inputs[0].ravel()[0].astype(jnp.int32)) >= 0
+        results = lax.cond(always, partial(_replay, program), blank, inputs)
+        return jax.tree.unflatten(jax.tree.structure(shapes), _reverse(results))
+
+    return reordered
+
+
+def _reverse(arrays: Sequence[Any]) -> list[Any]:
+    return [x.T if jnp.ndim(x) > 1 else x for x in arrays]
+
+
+def _replay(program: Any, inputs: Sequence[Any]) -> list[Any]:
+    jaxpr = program.jaxpr
+    values = dict(
+        zip([*jaxpr.constvars, *jaxpr.invars], [*_reverse(program.consts), *inputs], strict=True)
+    )
+    read = lambda var: _reverse([var.val])[0] if isinstance(var, core.Literal) else values[var]
+    for equation in jaxpr.eqns:
+        results = _apply(equation, [read(var) for var in equation.invars])
+        values.update(zip(equation.outvars, results, strict=True))
+    return [read(var) for var in jaxpr.outvars]
+
+
+def _apply(equation: Any, inputs: list[Any]) -> Sequence[Any]:
+    primitive, params = equation.primitive, equation.params
+    name = primitive.name
+    if name in _ELEMENTWISE:
+        return [primitive.bind(*inputs, **params)]
+    if name in _REDUCTIONS:
+        axes = sorted(inputs[0].ndim - 1 - axis for axis in params["axes"])
+        return [getattr(lax, name)(inputs[0], tuple(axes))]
+    if name in ("gather", "scatter") and _is_one_window(inputs, params):
+        return [_window(*inputs, **params)]
+    if name in _CALLS:
+        return _replay(params[_CALLS[name]], inputs)
+    if name == "while":
+        return _while(inputs, **params)
+    if name == "cond":
+        return lax.switch(inputs[0], [partial(_replay, b) for b in params["branches"]], inputs[1:])
+    results = primitive.bind(*_reverse(inputs), **primitive.get_bind_params(params))
+    return _reverse(results if primitive.multiple_results else [results])
+
+
+def _while(
+    inputs: list[Any], cond_jaxpr: Any, cond_nconsts: int, body_jaxpr: Any, body_nconsts: int
+) -> list[Any]:
+    split = cond_nconsts + body_nconsts
+    running = lambda state: _replay(cond_jaxpr, [*inputs[:cond_nconsts], *state])[0]
+
+    def step(state: list[Array]) -> list[Array]:
+        stepped, flags = _replay(body_jaxpr, [*inputs[cond_nconsts:split], *state]), running(state)
+        # With a flag per dataset, those that have finished keep their state.
+        return select(flags, stepped, state) if jnp.ndim(flags) else stepped
+
+    return lax.while_loop(lambda state: jnp.any(running(state)), step, inputs[split:])
+
+
+def _is_one_window(inputs: list[Any], params: dict[str, Any]) -> bool:
+    """Whether this is what `vmap` makes of a dynamic slice whose start all datasets share."""
+    window_axes = params["dimension_numbers"][0]
+    clips = params["mode"] == lax.GatherScatterMode.CLIP
+    return clips and inputs[1].ndim == 1 and len(window_axes) == inputs[0].ndim
+
+
+def _window(operand: Array, indices: Array, update: Array | None = None, **params: Any) -> Array:
+    given = dict(zip(params["dimension_numbers"][2], indices, strict=True))
+    starts = [given.get(axis, indices.dtype.type(0)) for axis in reversed(range(operand.ndim))]
+    if update is None:
+        sizes = params["slice_sizes"][::-1]
+        return lax.dynamic_slice(operand, starts, sizes, allow_negative_indices=False)
+    return lax.dynamic_update_slice(operand, update, starts, allow_negative_indices=False)

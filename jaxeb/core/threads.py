@@ -1,0 +1,67 @@
+"""Using every CPU core in a direct call.
+
+XLA runs a loop over cache-sized blocks on one core. Chunks of the batch are independent, so the
+host runs the same compiled function on several at once.
+"""
+
+import math
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxeb.core.arrays import Shape, is_traced
+
+_CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+_SMALLEST_CHUNK = 2**15  # elements
+_LARGEST_CHUNK = 2**19
+_ALIGNMENT = 64  # JAX shares memory with a NumPy array that is aligned like this
+_POOL = ThreadPoolExecutor(_CORES)  # its threads start on first use
+
+
+def worth_threads(count: int, arguments: Any, shared: Any) -> bool:
+    """Whether the datasets are several, large, concrete, and on the default CPU device."""
+    leaves = jax.tree.leaves(arguments)
+    if count < 2 or leaves[0].size < 2 * _SMALLEST_CHUNK or jax.default_backend() != "cpu":
+        return False
+    # Inside `jit`, the arguments may be constants, but a new array is traced.
+    if is_traced(arguments, shared, jnp.zeros(())):
+        return False
+    return all(x.devices() == {jax.local_devices()[0]} for x in leaves if isinstance(x, jax.Array))
+
+
+def on_all_cores(compile_for: Callable[[Any], Any], batch: Shape, arguments: Any) -> Any:
+    """Run a function on equal chunks of the flattened batch, and join the results.
+
+    `compile_for(chunk)` gives the function, and the shapes of its results, for such chunks.
+    """
+    count = math.prod(batch)
+    flat = jax.tree.map(lambda x: np.asarray(x).reshape(count, *x.shape[len(batch) :]), arguments)
+    elements = jax.tree.leaves(flat)[0].size
+    rounds = math.ceil(elements / _LARGEST_CHUNK / _CORES)
+    size = math.ceil(count / min(rounds * _CORES, elements // _SMALLEST_CHUNK))
+    chunk = lambda start: jax.tree.map(lambda x: x[start : start + size], flat)
+    run, shapes = compile_for(chunk(0))
+    results = [_aligned((count, *x.shape[1:]), x.dtype) for x in jax.tree.leaves(shapes)]
+    x64 = jax.config.jax_enable_x64  # type: ignore[attr-defined]
+
+    def fill(start: int) -> None:
+        overlap = max(start + size - count, 0)  # the last chunk is as long as the others
+        with jax.enable_x64(x64):  # the caller's setting may be local to its thread
+            parts = jax.tree.leaves(run(chunk(start - overlap)))
+        for whole, part in zip(results, parts, strict=True):
+            whole[start : start + size] = np.asarray(part)[overlap:]
+
+    list(_POOL.map(fill, range(0, count, size)))
+    arrays = jax.device_put([x.reshape(*batch, *x.shape[1:]) for x in results], may_alias=True)
+    return jax.tree.structure(shapes).unflatten(arrays)
+
+
+def _aligned(shape: Shape, dtype: np.dtype) -> np.ndarray:
+    size = math.prod(shape) * dtype.itemsize
+    memory = np.empty(size + _ALIGNMENT, np.uint8)
+    return memory[-memory.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(shape)
