@@ -90,7 +90,7 @@ class DenseBayes:
 
 
 def awkward_dataset(rng, k, covariates=0):
-    """Variances spread up to 1e8 in one of several patterns, and effects that may defy the model."""
+    """Variances spread up to 1e8 in several patterns, and effects that may defy the model."""
     span = rng.choice([0, 1, 2, 4, 8]) * np.log(10)
     position = [
         rng.uniform(size=k),

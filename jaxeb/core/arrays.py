@@ -7,7 +7,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from numpy.typing import ArrayLike as NumpyLike
-from numpy.typing import DTypeLike
 
 ArrayLike: TypeAlias = NumpyLike | Array
 Shape: TypeAlias = tuple[int, ...]
@@ -30,7 +29,7 @@ def _is_weak(value: Any) -> bool:
     return isinstance(value, Array) and jax.typeof(value).weak_type
 
 
-def as_float(name: str, value: Any, dtype: DTypeLike) -> Array:
+def as_float(name: str, value: Any, dtype: np.dtype) -> Array:
     """Convert on the host where possible, so that large integers round and never wrap."""
     if isinstance(value, Array) and not jnp.iscomplexobj(value):
         return value if value.dtype == dtype and not _is_weak(value) else value.astype(dtype)
@@ -40,7 +39,7 @@ def as_float(name: str, value: Any, dtype: DTypeLike) -> Array:
         if value is None or np.iscomplexobj(value):
             raise TypeError("it is None or complex")
         if np.ma.isMaskedArray(value):
-            value = value.astype(float).filled(np.nan)
+            value = np.ma.filled(value.astype(float), np.nan)
         with np.errstate(over="ignore"):  # what overflows is reported by the value checks
             return jax.device_put(np.asarray(value, dtype))
     except (TypeError, ValueError) as error:

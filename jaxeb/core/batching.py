@@ -52,8 +52,8 @@ def _for_chunks(function: Callable[..., Any], fixed: Any, shared: Any, chunk: An
 
 # Only an outermost `jit` may take options. XLA leaves AVX-512 unused unless asked.
 @partial(jax.jit, static_argnums=(0, 1, 2), compiler_options={"xla_cpu_prefer_vector_width": 512})
-def _compiled_for_cpu(*arguments: Any) -> Any:
-    return _in_blocks(*arguments, reorder=True)
+def _compiled_for_cpu(function: Any, fixed: Any, batch: Shape, arguments: Any, shared: Any) -> Any:
+    return _in_blocks(function, fixed, batch, arguments, shared, reorder=True)
 
 
 @partial(jax.jit, static_argnums=(0, 1, 2))
@@ -91,7 +91,9 @@ def _jvp_of_moving_parts(function: Callable[..., Any], primals: Any, tangents: A
     }
 
     def of_moving(values: dict[int, Array]) -> Any:
-        return function(*structure.unflatten([values.get(i, x) for i, x in enumerate(leaves)]))
+        return function(
+            *jax.tree.unflatten(structure, [values.get(i, x) for i, x in enumerate(leaves)])
+        )
 
     return jax.jvp(of_moving, ({i: leaves[i] for i in moving},), (moving,))
 
@@ -116,7 +118,7 @@ def _in_blocks(
     count = math.prod(batch)
     flat = jax.tree.map(lambda x: x.reshape(count, *x.shape[len(batch) :]), arguments)
     size = _block_size(count, jax.tree.leaves(flat)[0])
-    block = jax.vmap(one, in_axes=(0, None))
+    block: Callable[..., Any] = jax.vmap(one, in_axes=(0, None))
     if reorder and size >= 32:
         block = datasets_innermost(block)
     result = (

@@ -12,7 +12,7 @@ def static(**options: Any) -> Any:
     return dataclasses.field(metadata={"static": True}, **options)
 
 
-@dataclass_transform(frozen_default=True, field_specifiers=(static,))
+@dataclass_transform(frozen_default=True, field_specifiers=(static, dataclasses.field))
 class Pytree:
     """Base class: every subclass is a frozen dataclass and a pytree.
 
@@ -21,7 +21,7 @@ class Pytree:
 
     def __init_subclass__(cls) -> None:
         own_init = "__init__" in vars(cls)
-        dataclasses.dataclass(cls, frozen=True, eq=False, repr=False, init=not own_init)  # type: ignore[call-overload]
+        dataclasses.dataclass(cls, frozen=True, eq=False, repr=False, init=not own_init)
         fields = dataclasses.fields(cls)  # type: ignore[arg-type]
         fixed = [field.name for field in fields if field.metadata.get("static")]
         leaves = [field.name for field in fields if field.name not in fixed]

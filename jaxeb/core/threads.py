@@ -58,7 +58,7 @@ def on_all_cores(compile_for: Callable[[Any], Any], batch: Shape, arguments: Any
 
     list(_POOL.map(fill, range(0, count, size)))
     arrays = jax.device_put([x.reshape(*batch, *x.shape[1:]) for x in results], may_alias=True)
-    return jax.tree.structure(shapes).unflatten(arrays)
+    return jax.tree.unflatten(jax.tree.structure(shapes), arrays)
 
 
 def _aligned(shape: Shape, dtype: np.dtype) -> np.ndarray:

@@ -6,18 +6,18 @@ from jax import Array, lax
 
 from jaxeb.core.status import Status
 from jaxeb.fitting.hyperparameters import coefficient_limits, spread_limits
-from jaxeb.fitting.learned import Intervals, Learned, draw_index
-from jaxeb.fitting.methods import METHODS, Estimate, Options, plug_in
+from jaxeb.fitting.learned import Intervals, Learned, Options, draw_index, learn
+from jaxeb.fitting.methods import METHODS, Estimate, plug_in
 from jaxeb.posteriors.base import Distribution
 from jaxeb.posteriors.mixture import Mixture
 from jaxeb.priors.conjugate import ConjugatePrior, Model, Posteriors
 from jaxeb.priors.regression import Units
 
 
-def learn_conjugate(
+@learn.register
+def _learn_conjugate(
     prior: ConjugatePrior, units: Units, method: str, options: Options
 ) -> tuple[Learned, ConjugatePrior, Array]:
-    """What one dataset says about the prior, the prior filled in, and the status."""
     given = prior.spread
     if given is not None:
         prior = prior._replace(**{prior.spread_name: jnp.where(given < jnp.inf, given, 1)})
@@ -53,11 +53,9 @@ class LearnedConjugate(Learned):
         _, peak, nodes, weights, finite_mean = self.estimate
         if nodes is None or weights is None or finite_mean is None:
             return None
-        # An unobserved unit's variance is the spread itself, so light, far nodes count for it.
-        observed = units.data.observed
-        far = lax.stop_gradient(nodes.spread / peak.spread)
-        reach = jnp.where(finite_mean & ~observed.all(), far, 1)
-        return Mixture(family, nodes, weights, reach, observed | finite_mean)
+        # A noisy unit's variance grows with the spread, and an unobserved one's without limit.
+        reach = lax.stop_gradient(nodes.spread / peak.spread)
+        return Mixture(family, nodes, weights, reach, units.data.observed | finite_mean)
 
     def posterior(self, units: Units) -> Distribution:
         family = self.model.posteriors(units, self.estimate.peak)

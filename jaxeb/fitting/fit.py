@@ -12,10 +12,8 @@ from jaxeb.core.arrays import ArrayLike, is_traced
 from jaxeb.core.batching import over_datasets
 from jaxeb.core.checks import first_index, passes, require
 from jaxeb.core.status import Status
-from jaxeb.fitting.conjugate import learn_conjugate
 from jaxeb.fitting.hyperpriors import Hyperprior
-from jaxeb.fitting.learned import Learned
-from jaxeb.fitting.methods import Options
+from jaxeb.fitting.learned import Learned, Options, learn
 from jaxeb.fitting.result import Fit
 from jaxeb.fitting.summaries import Dataset
 from jaxeb.observations.base import Observation
@@ -115,7 +113,7 @@ def _fit_one(
 ) -> tuple[Array, Array, Array, Prior, Learned]:
     options = Options(hyperprior, optimizer, units.data.shape[-1])
     valid = passes(all_checks(units, prior))
-    learned, filled, status = _learn(prior.cleaned(valid), units.cleaned(valid), method, options)
+    learned, filled, status = learn(prior.cleaned(valid), units.cleaned(valid), method, options)
     dataset = Dataset(units, learned, valid)
     status = jnp.where(valid, status, Status.INVALID_INPUT).astype(jnp.int32)
     return *dataset.mean_and_sd(), status, dataset.or_nan(filled), learned
@@ -124,13 +122,6 @@ def _fit_one(
 def _worst(status: Array) -> int:
     """The gravest status among this process's datasets."""
     return max(np.max(np.asarray(shard.data), initial=0) for shard in status.addressable_shards)
-
-
-def _learn(
-    prior: Prior, units: Units, method: str, options: Options
-) -> tuple[Learned, Prior, Array]:
-    assert isinstance(prior, ConjugatePrior)
-    return learn_conjugate(prior, units, method, options)
 
 
 def _report(units: Units, prior: Prior, status: Array) -> None:

@@ -1,13 +1,17 @@
 """What a fit remembers about the prior, whichever family and method it came from."""
 
-from typing import TypeAlias
+import functools
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax import Array
 
 from jaxeb.core.pytree import Pytree
+from jaxeb.fitting.hyperpriors import Hyperprior
 from jaxeb.posteriors.base import Distribution
+from jaxeb.priors.base import Prior
 from jaxeb.priors.regression import Units
 
 Intervals: TypeAlias = dict[str, tuple[Array, Array, Array]]
@@ -47,6 +51,25 @@ class Learned(Pytree):
     def hyperparameters(self, training: Units, tail: Array) -> Intervals:
         """The estimated fields, with intervals that leave out `tail` on each side."""
         raise NotImplementedError
+
+
+class Options(NamedTuple):
+    """The user's settings, and the length of the units' axis."""
+
+    hyperprior: Hyperprior | None
+    optimizer: optax.GradientTransformation | None
+    units: int
+
+
+@functools.singledispatch
+def learn(
+    prior: Prior, units: Units, method: str, options: Options
+) -> tuple[Learned, Prior, Array]:
+    """What one dataset's cleaned units say about the prior, the prior filled in, and the status.
+
+    Each kind of prior registers its own learner.
+    """
+    raise NotImplementedError(f"There is no way to fit a {type(prior).__name__}.")
 
 
 def draw_index(key: Array, weights: Array) -> Array:

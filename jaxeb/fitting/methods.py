@@ -6,12 +6,11 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import optax
 from jax import Array, lax
 
 from jaxeb.core.status import Status
 from jaxeb.fitting import quadrature
-from jaxeb.fitting.hyperpriors import Hyperprior
+from jaxeb.fitting.learned import Options
 from jaxeb.fitting.objectives import ProfileLikelihood, SpreadPosterior
 from jaxeb.numerics.implicit import implicit_root
 from jaxeb.numerics.roots import find_root
@@ -19,14 +18,6 @@ from jaxeb.priors.conjugate import Likelihood, Node
 
 # The slope of a tail that is exactly on the edge of integrability may be off by this much.
 _SLOPE_ROUNDING = 1e-3
-
-
-class Options(NamedTuple):
-    """The user's settings, and the length of the units' axis."""
-
-    hyperprior: Hyperprior | None
-    optimizer: optax.GradientTransformation | None
-    units: int
 
 
 class Estimate(NamedTuple):
@@ -113,7 +104,7 @@ def _adjusted_density(likelihood: Likelihood, options: Options) -> Estimate:
 def _bayes(likelihood: Likelihood, options: Options) -> Estimate:
     posterior = SpreadPosterior(likelihood, options.hyperprior)
     too_few = _improper(posterior)
-    x, peaks = posterior.peak(options.optimizer, too_few, depth=1.5 * quadrature.BULK_DEPTH)
+    x, peaks = posterior.peak(options.optimizer, too_few, depth=quadrature.rival_depth(posterior))
     capacity = quadrature.capacity(posterior, options.units)
     nodes, weights, covered = quadrature.integrate(posterior, peaks, capacity, too_few)
     estimate = plug_in(likelihood, posterior.spread(x), too_few, peaks.best.converged & covered)

@@ -34,7 +34,10 @@ class Objective(Pytree):
         raise NotImplementedError
 
     def peak(
-        self, optimizer: optax.GradientTransformation | None, skip: Array, depth: float = 0.0
+        self,
+        optimizer: optax.GradientTransformation | None,
+        skip: Array,
+        depth: Array | float = 0.0,
     ) -> tuple[Array, Peaks]:
         """The maximiser with its derivatives, and the search's constant findings."""
         constant = lax.stop_gradient(self)

@@ -17,11 +17,14 @@ from jaxeb.numerics.loops import batch_max, select, tabulated, write_row
 from jaxeb.numerics.peaks import Peaks
 from jaxeb.priors.conjugate import Node
 
-BULK_DEPTH = 9.0
-"""Parts of the log posterior within this of its peak get evenly spaced nodes."""
-
-# Tail probabilities of θ can come from spreads this far below the peak in log density.
+# Depths below the peak, in log density. The bulk gets evenly spaced nodes. The tails are followed
+# much further, because a tiny tail probability of θ can come from an unlikely spread.
+_BULK_DEPTH = 9.0
 _TAIL_DEPTH = 50.0
+
+# Steps in float32, tuned against dense grids. float64 takes shorter ones.
+_STEP_IN_SDS = 1.15
+_STEP_RANGE = (0.55, 0.9)  # for a broad posterior: with many units, and with few
 
 
 class _Grid(NamedTuple):
@@ -35,7 +38,7 @@ class _Grid(NamedTuple):
     def place(self, position: Array) -> tuple[Array, Array, Array]:
         """The log spread, the log of its derivative in the position, and u/step."""
         stretched = position / self.even_positions
-        bend = 0.8 * self.step
+        bend = 1.1 * self.step
         v = (self.centre + self.step * self.even_positions * jnp.sinh(stretched)) / bend
         # The softplus turns even steps in u into geometric ones as the spread nears 0.
         softplus = jax.nn.softplus(jnp.maximum(v, -30))
@@ -46,13 +49,21 @@ class _Grid(NamedTuple):
 
 
 def capacity(posterior: SpreadPosterior, units: int) -> int:
-    """The most nodes that a dataset may use. Most need about half of them."""
-    precise = posterior.likelihood.floor.dtype.itemsize // 4
-    return (
-        (48 + min(units // 16 * 4, 144) * (units > 64))
-        * precise
-        * (1 + (posterior.hyperprior is not None))
-    )
+    """The most nodes that a dataset may use. Most need half as many, or fewer."""
+    nodes = max(48, min(units, 192))  # a larger table costs little beside many units
+    nodes *= posterior.likelihood.floor.dtype.itemsize // 4
+    return nodes if posterior.hyperprior is None else 2 * nodes
+
+
+def rival_depth(posterior: SpreadPosterior) -> Array:
+    """How far below the highest peak another may be and still matter."""
+    likelihood = posterior.likelihood
+    return 1.5 * _BULK_DEPTH + jnp.log(likelihood.widest) - jnp.log(likelihood.floor)
+
+
+def _influence(posterior: SpreadPosterior, x: Array, peak: Array) -> Array:
+    """The log of how much wider a noisy unit's posterior is at x than at the peak."""
+    return jnp.maximum(jnp.minimum(x, jnp.log(posterior.likelihood.widest)) - peak, 0)
 
 
 def _lay_out(posterior: SpreadPosterior, peaks: Peaks, capacity: int) -> tuple[_Grid, Array, Array]:
@@ -62,40 +73,26 @@ def _lay_out(posterior: SpreadPosterior, peaks: Peaks, capacity: int) -> tuple[_
     fineness = 1.0 if log_floor.dtype == jnp.float32 else 0.65
     if posterior.hyperprior is not None:
         log_floor, fineness = jnp.minimum(log_floor, best.x), 0.7 * fineness
-
     to_u = lambda x: jax.nn.softplus(x - log_floor)
-    width = lambda peak: (
-        jax.nn.sigmoid(peak.x - log_floor) * lax.rsqrt(jnp.maximum(peak.curvature, 0.1))
-    )
-    heights = lax.cond(
-        batch_max(rival.x != best.x),
-        lambda: lax.map(posterior.value, jnp.stack([best.x, rival.x])),
-        lambda: jnp.zeros(2, best.x.dtype),
-    )
-    rival = select(heights[1] > heights[0] - 1.5 * BULK_DEPTH, rival, best)
-    sharpest = jnp.minimum(width(best), width(rival))
-    # Whatever the peak's width, the likelihood's flanks are no steeper than its df allow.
-    softest = jnp.clip(
-        1.3 * lax.rsqrt(jnp.maximum(posterior.likelihood.residual_df, 1) / 2), 0.55, 0.9
-    )
-    step = fineness * lax.rsqrt((1.3 * sharpest) ** -2 + softest**-2)
 
-    bulk = (
-        peaks.values
-        > jnp.maximum(jnp.max(peaks.values), _peak_height(posterior, peaks)) - BULK_DEPTH
-    )
-    low = jnp.minimum(jnp.min(jnp.where(bulk, peaks.knots, jnp.inf)), jnp.minimum(best.x, rival.x))
-    high = jnp.maximum(
-        jnp.max(jnp.where(bulk, peaks.knots, -jnp.inf)), jnp.maximum(best.x, rival.x)
-    )
+    top = posterior.value(best.x)
+    gap = _influence(posterior, rival.x, best.x) - peaks.margin
+    rival = select(gap > -1.5 * _BULK_DEPTH, rival, best)
+    bulk = peaks.values + _influence(posterior, peaks.knots, best.x) > top - _BULK_DEPTH
+    low = jnp.minimum(jnp.min(jnp.where(bulk, peaks.knots, best.x)), jnp.minimum(best.x, rival.x))
+    high = jnp.maximum(jnp.max(jnp.where(bulk, peaks.knots, best.x)), jnp.maximum(best.x, rival.x))
     half = (to_u(high) - to_u(low)) / 2
-    step = jnp.maximum(step, half / (0.33 * capacity))
+
+    # The step must resolve the sharper peak, and the steepest flank that the df allow.
+    sharpness = lambda peak: (
+        jnp.maximum(peak.curvature, 0.1) / jax.nn.sigmoid(peak.x - log_floor) ** 2
+    )
+    flank = _STEP_IN_SDS / jnp.sqrt(jnp.maximum(posterior.likelihood.residual_df, 1) / 2)
+    sharpest = jnp.maximum(sharpness(best), sharpness(rival))
+    step = fineness / jnp.sqrt(sharpest / _STEP_IN_SDS**2 + jnp.clip(flank, *_STEP_RANGE) ** -2)
+    step = jnp.maximum(step, half / (0.35 * capacity))
     even_positions = jnp.maximum(6 / fineness, 1.2 * half / step)
     return _Grid(log_floor, to_u(low) + half, step, even_positions), low, high
-
-
-def _peak_height(posterior: SpreadPosterior, peaks: Peaks) -> Array:
-    return posterior.value(peaks.best.x)
 
 
 def _evaluate(posterior: SpreadPosterior, peak: Node, x: Array) -> tuple[Node, Array]:
@@ -159,7 +156,7 @@ def integrate(
         # Next to a spread of 0 the posteriors have stopped changing, so only mass matters.
         urgency = log_weight * jnp.where(nearness < 1e-3, _TAIL_DEPTH / _mass_depth(x), 1)
         urgency = jnp.where(
-            jnp.where(upwards, x < high, x > low), jnp.maximum(urgency, -BULK_DEPTH), urgency
+            jnp.where(upwards, x < high, x > low), jnp.maximum(urgency, -_BULK_DEPTH), urgency
         )
         front = _Front(position, log_weight, urgency)
         fronts = select(active & ~upwards, front, lower), select(active & upwards, front, upper)
@@ -179,7 +176,7 @@ def integrate(
     nodes, log_weights = tabulated(_row, rows, (posterior, peak, *places), count)
     log_weights = jnp.where(skip & (jnp.arange(capacity) == 0), 0, log_weights)
     left_out = jnp.maximum(fronts[0].log_weight, fronts[1].log_weight) - jnp.max(rows[1])
-    return nodes, jax.nn.softmax(log_weights), skip | (left_out < -BULK_DEPTH)
+    return nodes, jax.nn.softmax(log_weights), skip | (left_out < -_BULK_DEPTH)
 
 
 def _mass_depth(x: Array) -> float:

@@ -24,13 +24,13 @@ def equal_tailed_limits(points: Array, weights: Array, tail: Array) -> Array:
 
 def _lower_limit(points: Array, weights: Array, tail: Array) -> Array:
     used = weights > 1e-30
-    order = jnp.argsort(jnp.where(used, points, jnp.inf))
+    order = jnp.lexsort((weights, jnp.where(used, points, jnp.inf)))  # far points may be tied
     count = jnp.sum(used)
     log_weights = jnp.log(jnp.where(used, weights, 1))[order]
     cells = jnp.arange(len(points) - 1, dtype=points.dtype)
     masses = jax.vmap(lambda cell: _mass(log_weights, count, cell, cell + 1))(cells)
     masses = jnp.where(cells < count - 1, masses, 0)
-    target = tail * jnp.sum(masses)
+    target = tail * jnp.sum(weights)
     whole = jnp.cumsum(masses) < target
     cell = jnp.sum(whole, dtype=points.dtype)
     inputs = (log_weights, count, cell, target - jnp.sum(jnp.where(whole, masses, 0)))

@@ -19,6 +19,7 @@ class Peaks(NamedTuple):
 
     best: Maximum
     rival: Maximum
+    margin: Array  # how much higher the best is
     knots: Array
     values: Array
 
@@ -76,13 +77,14 @@ def find_peaks(
     any_contested = batch_max(contested)
     blank = Maximum(first, jnp.ones_like(first), skip)
     one, other = lax.fori_loop(0, 1 + any_contested.astype(jnp.int32), climb_next, (blank, blank))
-    swap = lax.cond(
+    lead = lax.cond(
         any_contested,
-        lambda: jnp.diff(lax.map(value, jnp.stack([one.x, other.x])))[0] > 0,
-        lambda: contested,
+        lambda: jnp.diff(lax.map(value, jnp.stack([other.x, one.x])))[0],
+        lambda: jnp.zeros_like(first),
     )
+    best, rival = select(lead < 0, (other, one), (one, other))
     knots = first + spacing * jnp.arange(_MAX_KNOTS, dtype=first.dtype)
-    return Peaks(select(swap, other, one), select(swap, one, other), knots, values)
+    return Peaks(best, rival, jnp.abs(lead), knots, values)
 
 
 def _scan(

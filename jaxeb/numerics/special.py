@@ -2,12 +2,22 @@
 
 import functools
 import math
+from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy.special
 from jax import Array
+
+
+def polynomial(coefficients: Sequence[Any], x: Array) -> Array:
+    """Horner's rule, lowest power first. Unlike `jnp.polyval` it has no loop, so it fuses."""
+    total = jnp.full_like(x, coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        total = total * x + coefficient
+    return total
 
 
 def safe_sqrt(x: Array) -> Array:
@@ -32,9 +42,7 @@ def shares(a: Array, b: Array) -> tuple[Array, Array]:
 
 
 @shares.defjvp
-def _shares_jvp(
-    primals: tuple[Array, ...], tangents: tuple[Array, ...]
-) -> tuple[tuple[Array, ...], ...]:
+def _shares_jvp(primals: Any, tangents: Any) -> Any:
     (a, b), (da, db) = primals, tangents
     first, second = shares(a, b)
     change = reciprocal(a + b) * (second * da - first * db)
@@ -46,17 +54,12 @@ def normal_tail_and_density(z: Array) -> tuple[Array, Array]:
     """P(Z > z) and the density at z of a standard normal, which share one exponential."""
     density = jnp.exp(-0.5 * z * z) * (2 * math.pi) ** -0.5
     t = _MILLS_SCALE / (_MILLS_SCALE + jnp.abs(z))
-    *rest, series = _mills_polynomial(z.dtype.itemsize)
-    for coefficient in reversed(rest):
-        series = series * (2 * t - 1) + coefficient
-    smaller = density * t * series
+    smaller = density * t * polynomial(_mills_polynomial(z.dtype.itemsize), 2 * t - 1)
     return jnp.where(z > 0, smaller, 1 - smaller), density
 
 
 @normal_tail_and_density.defjvp
-def _normal_tail_jvp(
-    primals: tuple[Array], tangents: tuple[Array]
-) -> tuple[tuple[Array, ...], ...]:
+def _normal_tail_jvp(primals: Any, tangents: Any) -> Any:
     (z,), (dz,) = primals, tangents
     tail, density = normal_tail_and_density(z)
     return (tail, density), (-density * dz, -z * density * dz)
@@ -69,7 +72,7 @@ _MILLS_SCALE = 3.5
 def _mills_polynomial(itemsize: int) -> list[float]:
     """Mills's ratio over t, as a polynomial in 2t − 1, where t = c/(c + z) maps z ≥ 0 to (0, 1]."""
 
-    def ratio(x: np.ndarray) -> np.ndarray:
+    def ratio(x: Any) -> Any:
         t = (x + 1) / 2
         z = _MILLS_SCALE / t - _MILLS_SCALE
         return math.sqrt(math.pi / 2) * scipy.special.erfcx(z / math.sqrt(2)) / t

@@ -20,7 +20,7 @@ class Observation(Pytree):
     """
 
     # The mask is held as floats, so that `jax.grad` accepts a whole observation.
-    _mask: Array | None = dataclasses.field(default=None, init=False)
+    _mask: Array | None = dataclasses.field(default=None, init=False, kw_only=True)
 
     event_ndim: ClassVar[int] = 0
     """The number of axes that one unit's θ has."""
@@ -45,8 +45,12 @@ class Observation(Pytree):
         return first
 
     @property
+    def _first_name(self) -> str:
+        return next(name for name in vars(self) if name != "_mask")
+
+    @property
     def _first(self) -> Array:
-        return next(value for name, value in vars(self).items() if name != "_mask")
+        return vars(self)[self._first_name]
 
     @property
     def shape(self) -> Shape:
@@ -66,7 +70,7 @@ class Observation(Pytree):
     @property
     def observed(self) -> Array:
         """Which units are unmasked and carry information."""
-        return self._informative if self._mask is None else self._informative & self.where
+        return self._informative if self.where is None else self._informative & self.where
 
     @property
     def raw(self) -> Array:
@@ -99,6 +103,14 @@ class Observation(Pytree):
             lambda x: jnp.where(jnp.expand_dims(keep, event_axes(x)), x, 1), self
         )
         return cleaned._replace(_mask=keep.astype(self.dtype))
+
+    def sample(self, key: Array, theta: Array) -> Array:
+        """A fresh draw of the first field, given each unit's θ."""
+        raise NotImplementedError(f"{type(self).__name__} needs a `sample` method to be simulated.")
+
+    def redrawn(self, key: Array, theta: Array) -> Self:
+        """A copy with new data drawn given θ. The known parts and the mask stay as they are."""
+        return self._replace(**{self._first_name: self.sample(key, theta).astype(self.dtype)})
 
     def raw_distribution(self) -> Distribution:
         """The distribution whose quantiles are each unit's exact raw interval."""

@@ -1,5 +1,6 @@
 """Normal estimates with known standard errors."""
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -57,6 +58,9 @@ class Normal(Observation):
         if self.dtype == jnp.float32:
             checks.append(float32_check(jnp.abs(self.y), self.se, ~ignored))
         return checks
+
+    def sample(self, key: Array, theta: Array) -> Array:
+        return theta + self.se * jax.random.normal(key, self.shape, self.dtype)
 
     def raw_distribution(self) -> Distribution:
         return Affine(Gaussian(jnp.zeros_like(self.y), jnp.ones_like(self.y)), self.y, self.se)

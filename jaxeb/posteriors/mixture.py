@@ -65,7 +65,7 @@ class Mixture(Distribution):
             mean, variance = family.at(node).moments()
             return mean, variance + mean**2
 
-        matters = self.weights * jnp.maximum(self.reach, 1) > self._tolerance / 10
+        matters = self.weights * jnp.maximum(self.reach, 1) > self._tolerance / 4
         mean, square = self.expect(powers, matters=matters)
         return mean, jnp.where(self.finite_variance, safe_sqrt(square - mean**2), jnp.inf)
 
@@ -80,7 +80,7 @@ class Mixture(Distribution):
             return family.at(node).tail_and_density(x, side)
 
         return self.expect(
-            evaluate, x, side, matters=self.weights > 100 * self._tolerance * probability
+            evaluate, x, side, matters=self.weights > 25 * self._tolerance * probability
         )
 
     def quantile(self, probability: Array, side: Array | int, near: tuple[Array, Array]) -> Array:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxeb.core.arrays import ArrayLike, as_float, broadcast, float_type
+from jaxeb.core.arrays import ArrayLike, Shape, as_float, broadcast, float_type
 from jaxeb.core.batching import over_datasets
 from jaxeb.core.checks import Check, require
 from jaxeb.core.pytree import Pytree
@@ -50,6 +50,10 @@ class Prior(Pytree):
     def estimates_anything(self, units: Units) -> bool:
         """Whether any field is left to be learned from these units."""
         raise NotImplementedError
+
+    def sample(self, key: Array, shape: Shape) -> Array:
+        """Draws of θ for units of this shape, from one dataset's filled-in prior."""
+        raise NotImplementedError(f"{type(self).__name__} needs a `sample` method to be simulated.")
 
     def matched_to(self, units: Units) -> Self:
         """A copy whose given fields have the data's float type and batch shape."""

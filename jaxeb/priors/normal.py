@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxeb.core.arrays import ArrayLike
+from jaxeb.core.arrays import ArrayLike, Shape
 from jaxeb.numerics.linalg import matmul
 from jaxeb.numerics.special import safe_sqrt, shares
 from jaxeb.observations.base import Observation
@@ -56,6 +56,10 @@ class NormalPrior(ConjugatePrior):
         coef: ArrayLike | None = None,
     ) -> None:
         self._store(mean=mean, variance=variance, coef=coef)
+
+    def sample(self, key: Array, shape: Shape) -> Array:
+        mean, variance = self.given["mean"], self.given["variance"]
+        return mean + safe_sqrt(variance) * jax.random.normal(key, shape, variance.dtype)
 
     def design(self) -> Design:
         return Design(self.mean, self.coef)
