@@ -36,9 +36,8 @@ def header(title: str) -> None:
     """Name the benchmark and the machine, and start a Markdown table."""
     device = jax.devices()[0].device_kind
     print(f"\n{title}")
-    print(
-        f"Python {platform.python_version()}, jax {jax.__version__}, {device}, {os.cpu_count()} cores\n"
-    )
+    versions = f"Python {platform.python_version()}, jax {jax.__version__}"
+    print(f"{versions}, {device}, {os.cpu_count()} cores\n")
     print("| Job | jaxeb | First call | Peer | Ratio |\n|---|---|---|---|---|")
 
 

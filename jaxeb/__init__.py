@@ -6,17 +6,23 @@ from jaxeb.fitting.fit import fit
 from jaxeb.fitting.hyperpriors import half_normal
 from jaxeb.fitting.result import Fit
 from jaxeb.observations.base import Observation
+from jaxeb.observations.binomial import Binomial
 from jaxeb.observations.normal import Normal
+from jaxeb.observations.poisson import Poisson
+from jaxeb.observations.sample_variance import SampleVariance
 from jaxeb.priors.base import Prior
 from jaxeb.priors.normal import NormalPrior
 from jaxeb.rules.heterogeneity import heterogeneity
 
 __all__ = [
+    "Binomial",
     "Fit",
     "Normal",
     "NormalPrior",
     "Observation",
+    "Poisson",
     "Prior",
+    "SampleVariance",
     "Status",
     "datasets",
     "fit",

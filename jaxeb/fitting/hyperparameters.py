@@ -4,10 +4,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxeb.fitting.methods import Estimate, spread_with_pearson
-from jaxeb.numerics.chi_square import chi_square_quantile
 from jaxeb.numerics.interpolation import equal_tailed_limits
 from jaxeb.numerics.special import safe_sqrt
 from jaxeb.posteriors.base import Distribution
+from jaxeb.posteriors.gamma_beta import chi_square
 from jaxeb.posteriors.mixture import Family, Mixture
 from jaxeb.posteriors.normal import Gaussian
 from jaxeb.priors.conjugate import Likelihood, Node
@@ -72,8 +72,10 @@ def spread_limits(likelihood: Likelihood, estimate: Estimate, tail: Array) -> tu
         return lower, upper
 
     def limit(side: Array) -> Array:
-        df = jnp.maximum(likelihood.residual_df, 1)
-        return spread_with_pearson(likelihood, chi_square_quantile(tail, df, side))
+        null = chi_square(jnp.maximum(likelihood.residual_df, 1))
+        return spread_with_pearson(
+            likelihood, jnp.exp(null.quantile(tail, side, null.mean_and_sd()))
+        )
 
     lower, upper = lax.map(limit, jnp.array([1, -1], tail.dtype))
     # Only Paule and Mandel's estimate is sure to lie between those limits.

@@ -11,6 +11,7 @@ from jaxeb.core.arrays import ArrayLike, Shape, as_float, broadcast, float_type
 from jaxeb.core.checks import Check, require
 from jaxeb.core.pytree import Pytree
 from jaxeb.posteriors.base import Distribution
+from jaxeb.posteriors.links import LINKS, Link
 
 
 class Observation(Pytree):
@@ -21,6 +22,9 @@ class Observation(Pytree):
 
     # The mask is held as floats, so that `jax.grad` accepts a whole observation.
     _mask: Array | None = dataclasses.field(default=None, init=False, kw_only=True)
+
+    domain: ClassVar[str] = "real"
+    """The range of θ: "real", "positive" or "probability"."""
 
     event_ndim: ClassVar[int] = 0
     """The number of axes that one unit's θ has."""
@@ -70,7 +74,21 @@ class Observation(Pytree):
     @property
     def observed(self) -> Array:
         """Which units are unmasked and carry information."""
-        return self._informative if self.where is None else self._informative & self.where
+        return self._informative & self._unmasked
+
+    @property
+    def instructive(self) -> Array:
+        """Which units the prior is learned from."""
+        return self.observed
+
+    @property
+    def _unmasked(self) -> Array:
+        return jnp.array(True) if self.where is None else self.where
+
+    @property
+    def link(self) -> Link:
+        """The map from θ to the scale on which covariates act."""
+        return LINKS[self.domain]
 
     @property
     def raw(self) -> Array:
@@ -88,6 +106,16 @@ class Observation(Pytree):
         boolean = jnp.abs(self._mask - jnp.round(jnp.clip(self._mask, 0, 1))) < 0.01
         return [Check("where", boolean, "it must be boolean, true for units to use.", self._mask)]
 
+    def _non_negative(self, name: str) -> Check:
+        values = vars(self)[name]
+        ok = ~self.observed | ((values >= 0) & (values < jnp.inf))
+        return Check(
+            name,
+            ok,
+            "it must be finite and 0 or more. Leave a missing unit out with `where=`.",
+            values,
+        )
+
     def require_several_units(self) -> None:
         """Refuse to estimate anything from a last axis of length 1, which is usually a column."""
         if self.shape[-1] == 1:
@@ -103,6 +131,18 @@ class Observation(Pytree):
             lambda x: jnp.where(jnp.expand_dims(keep, event_axes(x)), x, 1), self
         )
         return cleaned._replace(_mask=keep.astype(self.dtype))
+
+    def log_density(self, theta: Array) -> Array:
+        """Each unit's log likelihood at θ, which broadcasts against the units."""
+        raise NotImplementedError(f"{type(self).__name__} needs a `log_density` method.")
+
+    def rough(self) -> tuple[Array, Array]:
+        """Each unit's approximate estimate and standard error, on the link's scale."""
+        raise NotImplementedError
+
+    def widen(self, lower: Array, upper: Array) -> tuple[Array, Array]:
+        """Extend intervals to an end of θ's range, for units whose data lie on it."""
+        return lower, upper
 
     def sample(self, key: Array, theta: Array) -> Array:
         """A fresh draw of the first field, given each unit's θ."""

@@ -6,6 +6,7 @@ from jax import Array
 
 from jaxeb.core.arrays import ArrayLike
 from jaxeb.core.checks import Check
+from jaxeb.numerics.stirling import HALF_LOG_TWO_PI
 from jaxeb.observations.base import Observation
 from jaxeb.posteriors.base import Affine, Distribution
 from jaxeb.posteriors.normal import Gaussian
@@ -58,6 +59,12 @@ class Normal(Observation):
         if self.dtype == jnp.float32:
             checks.append(float32_check(jnp.abs(self.y), self.se, ~ignored))
         return checks
+
+    def log_density(self, theta: Array) -> Array:
+        return -0.5 * ((self.y - theta) / self.se) ** 2 - jnp.log(self.se) - HALF_LOG_TWO_PI
+
+    def rough(self) -> tuple[Array, Array]:
+        return self.y, self.se
 
     def sample(self, key: Array, theta: Array) -> Array:
         return theta + self.se * jax.random.normal(key, self.shape, self.dtype)

@@ -9,8 +9,8 @@ from jax import Array
 from jaxeb.core.arrays import ArrayLike
 from jaxeb.core.batching import over_datasets
 from jaxeb.core.checks import passes, require
-from jaxeb.numerics.chi_square import chi_square_tail
 from jaxeb.observations.normal import Normal
+from jaxeb.posteriors.gamma_beta import chi_square
 from jaxeb.priors.base import all_checks, batched_checks
 from jaxeb.priors.normal import NormalPrior
 from jaxeb.priors.regression import Units
@@ -54,5 +54,6 @@ def _heterogeneity(units: Units) -> Heterogeneity:
         likelihood.residual_df > 0, likelihood.pearson(jnp.zeros((), units.data.dtype)), 0
     )
     df = jnp.maximum(likelihood.residual_df, 1)
-    result = Heterogeneity(q, chi_square_tail(q, df, 1), 1 - df / jnp.where(q > df, q, df))
+    p_value = jnp.where(q > 0, chi_square(df).tail(jnp.log(jnp.where(q > 0, q, 1)), 1, False), 1)
+    result = Heterogeneity(q, p_value, 1 - df / jnp.where(q > df, q, df))
     return jax.tree.map(lambda x: jnp.where(valid, x, jnp.nan), result)

@@ -1,4 +1,4 @@
-"""Small real datasets, each a dict of NumPy columns that `pandas.DataFrame` accepts as it is."""
+"""Estimates with standard errors."""
 
 import numpy as np
 

@@ -1,0 +1,92 @@
+"""Successes out of a known number of trials."""
+
+from typing import ClassVar
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxeb.core.arrays import ArrayLike
+from jaxeb.core.checks import Check
+from jaxeb.numerics.sampling import binomial
+from jaxeb.numerics.special import safe_sqrt
+from jaxeb.numerics.stirling import log_binomial
+from jaxeb.observations.base import Observation
+from jaxeb.posteriors.base import Distribution
+from jaxeb.posteriors.gamma_beta import LEAST_SHAPE, ExactLimits, LinkedShapes, Unlinked
+
+
+class Binomial(Observation):
+    """Successes ~ Binomial(trialsᵢ, θᵢ), where θ is a probability.
+
+    Args:
+        successes: Shape `(..., k)`. They need not be whole numbers.
+        trials: How many there could have been. 0 marks a unit as unobserved.
+        where: A boolean mask. Units where it is false are unobserved, and may hold NaN.
+
+    Example:
+        >>> import jaxeb as eb
+        >>> eb.Binomial([3, 0, 10], trials=[4, 5, 20]).raw
+        Array([0.75, 0.  , 0.5 ], dtype=float32)
+    """
+
+    successes: Array
+    trials: Array
+
+    domain: ClassVar[str] = "probability"
+
+    def __init__(
+        self, successes: ArrayLike, *, trials: ArrayLike, where: ArrayLike | None = None
+    ) -> None:
+        self._store(where, successes=successes, trials=trials)
+
+    @property
+    def raw(self) -> Array:
+        """The proportions `successes / trials`."""
+        return self.successes / self.trials
+
+    @property
+    def failures(self) -> Array:
+        """`trials − successes`."""
+        return self.trials - self.successes
+
+    @property
+    def _informative(self) -> Array:
+        return self.trials != 0
+
+    def checks(self) -> list[Check]:
+        possible = ~self._unmasked | ~(self.successes > self.trials)
+        return [
+            *super().checks(),
+            self._non_negative("successes"),
+            self._non_negative("trials"),
+            Check(
+                "successes",
+                possible,
+                "it is more than its `trials`. Are the two swapped?",
+                self.successes,
+            ),
+        ]
+
+    def log_density(self, theta: Array) -> Array:
+        return log_binomial(self.successes, self.failures, theta, 1 - theta)
+
+    def rough(self) -> tuple[Array, Array]:
+        a, b = self.successes + 0.5, self.failures + 0.5
+        return jnp.log(a / b), jnp.sqrt(1 / a + 1 / b)
+
+    def sample(self, key: Array, theta: Array) -> Array:
+        return binomial(key, self.trials, jnp.broadcast_to(theta, self.shape))
+
+    def widen(self, lower: Array, upper: Array) -> tuple[Array, Array]:
+        known = self.observed & ~jnp.isnan(lower)
+        return jnp.where(known & (self.successes == 0), 0, lower), jnp.where(
+            known & (self.failures == 0), 1, upper
+        )
+
+    def raw_distribution(self) -> Distribution:
+        """Clopper and Pearson's limits."""
+        beta = lambda a, b: LinkedShapes(jnp.log(a / b), a, b)
+        lower = beta(self.successes + LEAST_SHAPE, self.failures + 1)
+        upper = beta(self.successes + 1, self.failures + LEAST_SHAPE)
+        sd = safe_sqrt(self.raw * self.failures) / self.trials
+        return Unlinked(ExactLimits(lower, upper), self.raw, sd, self.link)

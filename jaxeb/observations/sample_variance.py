@@ -1,0 +1,84 @@
+"""Variances estimated from normal samples."""
+
+from typing import ClassVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxeb.core.arrays import ArrayLike
+from jaxeb.core.checks import Check
+from jaxeb.numerics import incomplete
+from jaxeb.observations.base import Observation
+from jaxeb.posteriors.base import Distribution
+from jaxeb.posteriors.gamma_beta import LinkedShapes, Unlinked
+from jaxeb.posteriors.links import FAR
+
+
+class SampleVariance(Observation):
+    """Sample variances s²ᵢ ~ θᵢ · χ²(dfᵢ)/dfᵢ, where θ is a variance.
+
+    Args:
+        s2: Shape `(..., k)`. An exact 0 is left out of fitting the prior, and is still moderated.
+        df: Their degrees of freedom. 0 marks a unit as unobserved.
+        where: A boolean mask. Units where it is false are unobserved, and may hold NaN.
+
+    Example:
+        >>> import jaxeb as eb
+        >>> eb.SampleVariance([0.5, 2.0], df=[4, 0]).observed
+        Array([ True, False], dtype=bool)
+    """
+
+    s2: Array
+    df: Array
+
+    domain: ClassVar[str] = "positive"
+
+    def __init__(self, s2: ArrayLike, *, df: ArrayLike, where: ArrayLike | None = None) -> None:
+        self._store(where, s2=s2, df=df)
+
+    @property
+    def raw(self) -> Array:
+        """The variances `s2`."""
+        return self.s2
+
+    @property
+    def _informative(self) -> Array:
+        return self.df != 0
+
+    @property
+    def instructive(self) -> Array:
+        return self.observed & (self.s2 > 0)
+
+    @property
+    def log_s2(self) -> Array:
+        """log s², with 0 in place of −∞."""
+        return jnp.log(jnp.where(self.s2 > 0, self.s2, 1))
+
+    def checks(self) -> list[Check]:
+        return [*super().checks(), self._non_negative("s2"), self._non_negative("df")]
+
+    def log_density(self, theta: Array) -> Array:
+        """An `s2` of 0 has density 0, so it gets the limit of the terms that depend on θ."""
+        log_theta = jnp.log(jnp.where(theta > 0, theta, 1))
+        value = incomplete.log_density(self.log_s2 - log_theta, self.df / 2) - self.log_s2
+        return jnp.where(
+            theta > 0, jnp.where(self.s2 > 0, value, -self.df / 2 * log_theta), -jnp.inf
+        )
+
+    def rough(self) -> tuple[Array, Array]:
+        smallest = jnp.min(
+            jnp.where(self.instructive, self.log_s2, jnp.inf), axis=-1, keepdims=True
+        )
+        estimate = jnp.where(self.s2 > 0, self.log_s2, jnp.where(smallest < jnp.inf, smallest, 0))
+        return estimate, jnp.sqrt(2 / self.df * (1 + 1 / self.df))
+
+    def sample(self, key: Array, theta: Array) -> Array:
+        shape = jnp.where(self.observed, self.df, 1) / 2
+        return theta * jax.random.gamma(key, shape, dtype=self.dtype) / shape
+
+    def raw_distribution(self) -> Distribution:
+        """The chi-square interval."""
+        mode = jnp.where(self.s2 > 0, self.log_s2, -FAR)
+        linked = LinkedShapes(mode, self.df / 2, sign=-1)
+        return Unlinked(linked, self.s2, self.s2 * jnp.sqrt(2 / self.df), self.link)

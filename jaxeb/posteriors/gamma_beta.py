@@ -1,0 +1,116 @@
+"""Gamma and beta distributions on the log and logit scales, and the way back to θ."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxeb.core.pytree import static
+from jaxeb.numerics import incomplete
+from jaxeb.numerics.loops import select
+from jaxeb.posteriors.base import Component, Distribution
+from jaxeb.posteriors.links import Link
+from jaxeb.posteriors.mixture import Family, Mixture
+
+LEAST_SHAPE = 1e-7
+"""A shape this small stands for 0: all but a trace of the mass is at the end of the range."""
+
+
+class LinkedShapes(Component):
+    """mode + sign·z, where z is log(Gamma(a)/a) or, given `b`, the centred logit of Beta(a, b)."""
+
+    mode: Array
+    a: Array
+    b: Array | None = None
+    sign: int = static(default=1)
+
+    def moments(self) -> tuple[Array, Array]:
+        """Rough values, which only start the search for quantiles."""
+        return self.mode, 1 / self.a + (0 if self.b is None else 1 / self.b)
+
+    def mean_and_sd(self) -> tuple[Array, Array]:
+        return self.mode, jnp.sqrt(self.moments()[1])
+
+    def tail_and_density(self, x: Array, side: Array | int) -> tuple[Array, Array, Array]:
+        z = self.sign * (x - self.mode)
+        tail, density, slope = incomplete.tail_and_density(z, self.a, self.b, self.sign * side)
+        return tail, density, self.sign * slope
+
+    def tail(self, x: Array, side: Array | int, inclusive: bool) -> Array:
+        return self.tail_and_density(x, side)[0]
+
+    def quantile(self, probability: Array, side: Array | int, near: tuple[Array, Array]) -> Array:
+        one = jnp.ones(1, self.mode.dtype)
+        alone = Mixture(_Constant(self), None, one, one, jnp.array(True))
+        return alone.quantile(probability, side, self.mean_and_sd())
+
+    def sample(self, key: Array) -> Array:
+        log_gamma = lambda key, a: (
+            jax.random.loggamma(key, a, self.mode.shape, a.dtype) - jnp.log(a)
+        )
+        first, second = jax.random.split(key)
+        z = log_gamma(first, self.a) - (0 if self.b is None else log_gamma(second, self.b))
+        return self.mode + self.sign * z
+
+
+class _Constant(Family):
+    component: Component
+
+    def at(self, node: None) -> Component:
+        return self.component
+
+
+def chi_square(df: Array) -> LinkedShapes:
+    """The distribution of the logarithm of a chi-square variable."""
+    return LinkedShapes(jnp.log(df), df / 2)
+
+
+class Unlinked(Distribution):
+    """θ = link⁻¹(z). Its mean and sd can't be had from those of z, so they are given."""
+
+    linked: Distribution
+    mean: Array
+    sd: Array
+    link: Link = static()
+
+    def mean_and_sd(self) -> tuple[Array, Array]:
+        return self.mean, self.sd
+
+    def tail(self, x: Array, side: Array | int, inclusive: bool) -> Array:
+        low, high = x <= self.link.lowest, x >= self.link.highest
+        z = self.link.forward(jnp.where(low | high, 0.5, x))
+        return jnp.where(low | high, high == (side < 0), self.linked.tail(z, side, inclusive))
+
+    def quantile(self, probability: Array, side: Array | int, near: tuple[Array, Array]) -> Array:
+        centre = self.link.forward(near[0])
+        relative = near[1] * jnp.exp(-self.link.log_slope(centre))
+        variance = jnp.log1p(relative**2)  # as for a log-normal
+        usable = jnp.isfinite(centre) & (variance > 0)
+        z = self.linked.quantile(
+            probability, side, (centre, jnp.where(usable, jnp.sqrt(variance), jnp.inf))
+        )
+        end = jnp.abs(z) > 0.99 * jnp.log(jnp.finfo(z.dtype).max)
+        limit = jnp.where(z < 0, self.link.lowest, self.link.highest)
+        return jnp.where(end, limit, self.link.inverse(jnp.where(end, 0, z)))
+
+    def sample(self, key: Array) -> Array:
+        return self.link.inverse(self.linked.sample(key))
+
+
+class ExactLimits(Distribution):
+    """`lower` below its median and `upper` above it: how exact intervals for counts arise."""
+
+    lower: LinkedShapes
+    upper: LinkedShapes
+
+    def tail(self, x: Array, side: Array | int, inclusive: bool) -> Array:
+        own, other = select(side < 0, (self.lower, self.upper), (self.upper, self.lower))
+        tail = own.tail(x, side, inclusive)
+        return jnp.where(tail < 0.5, tail, jnp.maximum(other.tail(x, side, inclusive), 0.5))
+
+    def quantile(self, probability: Array, side: Array | int, near: tuple[Array, Array]) -> Array:
+        return select(side < 0, self.lower, self.upper).quantile(probability, side, near)
+
+    def sample(self, key: Array) -> Array:
+        choice, draw = jax.random.split(key)
+        either = jax.random.bernoulli(choice, shape=self.lower.mode.shape)
+        return select(either, self.lower, self.upper).sample(draw)
