@@ -10,6 +10,13 @@ from jaxeb.observations.normal import Normal
 from jaxeb.priors.base import Prior
 from jaxeb.priors.normal import NormalPrior
 from jaxeb.rules.heterogeneity import heterogeneity
+from jaxeb.rules.stein import baranchik, hudson_berger, james_stein, morris_minimax
+from jaxeb.rules.strawderman import (
+    baranchik_r,
+    implied_variance,
+    strawderman,
+    strawderman_properties,
+)
 
 __all__ = [
     "Fit",
@@ -18,8 +25,16 @@ __all__ = [
     "Observation",
     "Prior",
     "Status",
+    "baranchik",
+    "baranchik_r",
     "datasets",
     "fit",
     "half_normal",
     "heterogeneity",
+    "hudson_berger",
+    "implied_variance",
+    "james_stein",
+    "morris_minimax",
+    "strawderman",
+    "strawderman_properties",
 ]

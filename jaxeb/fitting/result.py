@@ -68,10 +68,7 @@ class Fit(Pytree):
 
     def interval(self, level: ArrayLike = 0.95) -> tuple[Array, Array]:
         """Each unit's equal-tailed posterior interval, as `(lower, upper)`."""
-        sides = np.array([-1, 1], self.data.dtype)
-        return self._each(
-            Dataset.quantiles, (self.mean, self.sd), shared=(self._tail(level), sides)
-        )
+        return self._each(Dataset.interval, (self.mean, self.sd), shared=(self._tail(level),))
 
     def quantile(self, q: ArrayLike) -> Array:
         """Each unit's posterior quantile at the scalar probability `q`."""

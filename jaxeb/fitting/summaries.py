@@ -76,6 +76,12 @@ class Dataset(Pytree):
         found = (posterior.quantile(safe, side, near) for side in sides)
         return self.or_nan(tuple(jnp.where(ok, x, jnp.nan) for x in found))
 
+    def interval(self, near: tuple[Array, Array], tail: Array) -> tuple[Array, Array]:
+        """The equal-tailed limits, which the data may widen: a count of 0 has lower limit 0."""
+        limits = self.quantiles(near, tail, jnp.array([-1, 1], tail.dtype))
+        lower, upper = self._clean.data.widen(*limits)
+        return jnp.where(jnp.isnan(tail), tail, lower), jnp.where(jnp.isnan(tail), tail, upper)
+
     def sample(self, index: Array, key: Array, n: int) -> Array:
         units = self._clean
 
