@@ -13,6 +13,13 @@ from jaxeb.observations.sample_variance import SampleVariance
 from jaxeb.priors.base import Prior
 from jaxeb.priors.normal import NormalPrior
 from jaxeb.rules.heterogeneity import heterogeneity
+from jaxeb.rules.stein import baranchik, hudson_berger, james_stein, morris_minimax
+from jaxeb.rules.strawderman import (
+    baranchik_r,
+    implied_variance,
+    strawderman,
+    strawderman_properties,
+)
 
 __all__ = [
     "Binomial",
@@ -24,8 +31,16 @@ __all__ = [
     "Prior",
     "SampleVariance",
     "Status",
+    "baranchik",
+    "baranchik_r",
     "datasets",
     "fit",
     "half_normal",
     "heterogeneity",
+    "hudson_berger",
+    "implied_variance",
+    "james_stein",
+    "morris_minimax",
+    "strawderman",
+    "strawderman_properties",
 ]
