@@ -1,7 +1,15 @@
 """Slow, plain NumPy answers for the normal model, which share no code with the library."""
 
+import json
+from pathlib import Path
+
 import numpy as np
 from scipy import optimize, special
+
+
+def reference(name):
+    """Answers that other tools gave."""
+    return json.loads((Path(__file__).parent / "reference" / f"{name}.json").read_text())
 
 
 def design_matrix(k, covariates=None, intercept=True):

@@ -45,7 +45,7 @@ def fit(
         method: `"bayes"`, the default, integrates over the spread. `"adm"` approximates that
             quickly. `"reml"`, `"ml"`, `"pm"` (Paule-Mandel) and `"dl"` (DerSimonian-Laird) plug an
             estimate in, and their intervals can be far too short.
-        hyperprior: For `"bayes"` and `"adm"`, a smooth log density in the variance, in place of
+        hyperprior: For `"bayes"` and `"adm"`, a log density in the variance, in place of
             the flat one. Wrap it in `jax.tree_util.Partial` to give it learnable parameters.
         optimizer: Any optax optimizer, in place of the safeguarded Newton step.
 

@@ -65,9 +65,11 @@ def spread_with_pearson(likelihood: Likelihood, target: Array) -> Array:
             partial(_pearson_excess, inputs=constant), (x,), (jnp.ones_like(x),)
         )
         step = -excess / slope
-        return jnp.maximum(step, -x), excess > 0, step**2 < jnp.finfo(x.dtype).eps
+        last = step**2 < jnp.finfo(x.dtype).eps
+        return jnp.where(slope < 0, jnp.maximum(step, -x), jnp.nan), excess > 0, last
 
-    root = find_root(propose, zero, 2.0, done=~free)
+    start = jnp.where(free, jnp.log(likelihood.ceiling) - jnp.log(likelihood.floor), 0)
+    root = find_root(propose, start, 2.0, done=~free)
     return likelihood.floor * jnp.expm1(implicit_root(_pearson_excess, root, inputs, free))
 
 
@@ -92,7 +94,7 @@ def _improper(posterior: SpreadPosterior) -> Array:
 
 
 def _adjusted_density(likelihood: Likelihood, options: Options) -> Estimate:
-    posterior = SpreadPosterior(likelihood, options.hyperprior)
+    posterior = SpreadPosterior.of(likelihood, options.hyperprior)
     too_few = _improper(posterior)
     x, peaks = posterior.peak(options.optimizer, too_few)
     estimate = plug_in(likelihood, posterior.spread(x), too_few, peaks.best.converged)
@@ -102,13 +104,13 @@ def _adjusted_density(likelihood: Likelihood, options: Options) -> Estimate:
 
 
 def _bayes(likelihood: Likelihood, options: Options) -> Estimate:
-    posterior = SpreadPosterior(likelihood, options.hyperprior)
+    posterior = SpreadPosterior.of(likelihood, options.hyperprior)
     too_few = _improper(posterior)
     x, peaks = posterior.peak(options.optimizer, too_few, depth=quadrature.rival_depth(posterior))
     capacity = quadrature.capacity(posterior, options.units)
     nodes, weights, covered = quadrature.integrate(posterior, peaks, capacity, too_few)
     estimate = plug_in(likelihood, posterior.spread(x), too_few, peaks.best.converged & covered)
-    finite_mean = posterior.tail_slope() < -1 - _SLOPE_ROUNDING
+    finite_mean = posterior.bounded | (posterior.tail_slope() < -1 - _SLOPE_ROUNDING)
     return estimate._replace(nodes=nodes, weights=weights, finite_mean=finite_mean)
 
 

@@ -1,5 +1,7 @@
 """The functions of the spread that methods maximise, and their global, differentiable peaks."""
 
+from typing import Self
+
 import jax
 import jax.numpy as jnp
 import optax
@@ -8,6 +10,7 @@ from jax import Array, lax
 from jaxeb.core.pytree import Pytree, static
 from jaxeb.fitting.hyperpriors import Hyperprior
 from jaxeb.numerics.implicit import implicit_root
+from jaxeb.numerics.loops import select
 from jaxeb.numerics.peaks import Peaks, find_peaks
 from jaxeb.priors.conjugate import Likelihood
 
@@ -81,31 +84,81 @@ class ProfileLikelihood(Objective):
 
 
 class SpreadPosterior(Objective):
-    """The log posterior density of x = log spread. The default hyperprior is flat in the spread."""
+    """The log posterior density of x = log spread, under the user's hyperprior or the family's.
+
+    If the user's is 0 outside an interval, x maps the whole line onto that interval, so the
+    density stays smooth.
+
+    Attributes:
+        least: The lower end of the hyperprior's support.
+        log_width: The log of the support's length, which is usually infinite.
+    """
 
     hyperprior: Hyperprior | None
+    least: Array | None = None
+    log_width: Array | None = None
+
+    @classmethod
+    def of(cls, likelihood: Likelihood, hyperprior: Hyperprior | None) -> Self:
+        """Find where the hyperprior is positive."""
+        posterior = cls(likelihood, hyperprior)
+        if hyperprior is None:
+            return posterior
+        constant = lax.stop_gradient(posterior)
+        lowest, highest = constant.ranges()[1]
+        alive = jax.vmap(lambda x: constant.log_prior(x) > -jnp.inf)
+        knots = jnp.linspace(lowest, highest, 1024)
+        first, last = jnp.argmax(alive(knots)), jnp.argmax(alive(knots[::-1]))
+        inside = jnp.stack([knots[first], knots[-1 - last]])
+
+        def bisect(_: Array, ends: tuple[Array, Array]) -> tuple[Array, Array]:
+            middle = (ends[0] + ends[1]) / 2
+            return select(alive(middle), (middle, ends[1]), (ends[0], middle))
+
+        inside, _ = lax.fori_loop(0, 60, bisect, (inside, jnp.stack([lowest, highest])))
+        margin = 64 * jnp.finfo(lowest.dtype).eps
+        least = jnp.where(first > 0, jnp.exp(inside[0]) * (1 + margin), 0)
+        log_width = jnp.log(jnp.exp(inside[1]) * (1 - margin) - least)
+        return cls(
+            likelihood, hyperprior, least, jnp.where(inside[1] < highest - 12, log_width, jnp.inf)
+        )
+
+    @property
+    def bounded(self) -> Array:
+        """Whether the hyperprior caps the spread."""
+        return jnp.array(False) if self.log_width is None else self.log_width < jnp.inf
+
+    def _log_room(self, x: Array) -> Array:
+        """The log of the share of the support that lies above x."""
+        if self.log_width is None:
+            return jnp.zeros_like(x)
+        return jax.nn.log_sigmoid(jnp.minimum(self.log_width, 1e4) - x)
 
     def spread(self, x: Array) -> Array:
-        return jnp.exp(x)
+        if self.least is None or self.log_width is None:
+            return jnp.exp(x)
+        share = jax.nn.sigmoid(x - jnp.minimum(self.log_width, 1e4))
+        width = jnp.exp(jnp.where(self.bounded, self.log_width, 0))
+        return self.least + jnp.where(self.bounded, width * share, jnp.exp(x))
 
     def log_prior(self, x: Array) -> Array:
-        """The hyperprior's log density in x."""
+        """The log density in x of the user's hyperprior, or else of a flat one."""
         if self.hyperprior is None:
             return x
-        density = jnp.asarray(self.hyperprior(self.likelihood.model.user_spread(jnp.exp(x))))
+        density = jnp.asarray(self.hyperprior(self.likelihood.model.user_spread(self.spread(x))))
         if density.shape:
             raise ValueError(f"`hyperprior` must return a scalar, not shape {density.shape}.")
-        return x + density.astype(x.dtype)
+        return x + 2 * self._log_room(x) + density.astype(x.dtype)
 
     def _prior_slope(self, x: Array) -> Array:
         return jax.jvp(self.log_prior, (x,), (jnp.ones_like(x),))[1]
 
     def value(self, x: Array) -> Array:
-        return self.likelihood.value(jnp.exp(x), restricted=True) + self.log_prior(x)
+        return self.likelihood.value(self.spread(x), restricted=True) + self.log_prior(x)
 
     def slope(self, x: Array) -> Array:
-        spread = jnp.exp(x)
-        return self.likelihood.score(spread, spread, restricted=True) + self._prior_slope(x)
+        per = jnp.exp(x + 2 * self._log_room(x))
+        return self.likelihood.score(self.spread(x), per, restricted=True) + self._prior_slope(x)
 
     def ranges(self) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
         likelihood, info = self.likelihood, jnp.finfo(self.likelihood.floor.dtype)
@@ -127,7 +180,7 @@ class SpreadPosterior(Objective):
     def tail_slope(self) -> Array:
         """The slope as x → ∞. The spread's moments below minus this are finite."""
         highest = lax.stop_gradient(self.ranges()[1][1])
-        slope = self._prior_slope(highest) - self.likelihood.residual_df / 2
+        slope = self._prior_slope(highest) + jnp.where(self.bounded, 0, self.likelihood.tail_power)
         vanishes = ~(self.log_prior(highest) > -1e4)
         return jnp.where(vanishes | jnp.isnan(slope), -1e4, jnp.maximum(slope, -1e4))
 

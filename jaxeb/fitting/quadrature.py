@@ -95,24 +95,23 @@ def _lay_out(posterior: SpreadPosterior, peaks: Peaks, capacity: int) -> tuple[_
     return _Grid(log_floor, to_u(low) + half, step, even_positions), low, high
 
 
-def _evaluate(posterior: SpreadPosterior, peak: Node, x: Array) -> tuple[Node, Array]:
-    """The node at log spread x, and the log density there relative to the peak's."""
+def _evaluate(posterior: SpreadPosterior, peak: tuple[Array, Node], x: Array) -> tuple[Node, Array]:
+    """The node at x, and the log density there relative to the peak's."""
     inside = jnp.clip(x, *lax.stop_gradient(posterior.ranges()[1]))
-    node = posterior.likelihood.node(jnp.exp(inside))
+    node = posterior.likelihood.node(posterior.spread(inside))
     # A user's hyperprior may be −inf, with no derivative, where it vanishes.
     alive = lax.stop_gradient(posterior).log_prior(inside) > -jnp.inf
-    at_peak = jnp.log(lax.stop_gradient(peak.spread))
-    log_prior = posterior.log_prior(jnp.where(alive, inside, at_peak)) - posterior.log_prior(
-        at_peak
+    log_prior = posterior.log_prior(jnp.where(alive, inside, peak[0])) - posterior.log_prior(
+        peak[0]
     )
-    density = posterior.likelihood.log_ratio(node, peak) + log_prior
+    density = posterior.likelihood.log_ratio(node, peak[1]) + log_prior
     beyond = posterior.tail_slope() * jnp.maximum(
         x - inside, 0
     ) + posterior.head_slope() * jnp.minimum(x - inside, 0)
     return node, jnp.where(alive, density + beyond, -jnp.inf)
 
 
-def _row(inputs: tuple[SpreadPosterior, Node, Array, Array], j: Array) -> tuple[Node, Array]:
+def _row(inputs: tuple[SpreadPosterior, Any, Array, Array], j: Array) -> tuple[Node, Array]:
     posterior, peak, log_spreads, log_slopes = inputs
     node, density = _evaluate(posterior, peak, log_spreads[j])
     return node, density + log_slopes[j]
@@ -139,7 +138,7 @@ def integrate(
 
     The nodes' places are constants; their coefficients and weights are differentiable.
     """
-    peak = posterior.likelihood.node(jnp.exp(peaks.best.x))
+    peak = peaks.best.x, posterior.likelihood.node(posterior.spread(peaks.best.x))
     constant, constant_peak = lax.stop_gradient((posterior, peak))
     grid, low, high = _lay_out(constant, peaks, capacity)
 
@@ -160,14 +159,14 @@ def integrate(
         )
         front = _Front(position, log_weight, urgency)
         fronts = select(active & ~upwards, front, lower), select(active & upwards, front, upper)
-        row = select(active, (node, log_weight), (constant_peak, -jnp.inf))
+        row = select(active, (node, log_weight), (constant_peak[1], -jnp.inf))
         table = write_row(table, j, (row, (x, log_weight - density)))
         return j + 1, count + active, fronts, table
 
     zero = jnp.zeros_like(low)
     eager = jnp.where(skip, -jnp.inf, zero)
     fronts = _Front(zero, zero, eager), _Front(zero - 1, zero, eager + 1)
-    blank = ((constant_peak, zero - jnp.inf), (peaks.best.x, zero))
+    blank = ((constant_peak[1], zero - jnp.inf), (peaks.best.x, zero))
     table = jax.tree.map(lambda x: jnp.broadcast_to(x, (capacity, *x.shape)), blank)
     start = (jnp.int32(0), jnp.int32(0), fronts, table)
     more = lambda state: batch_max(unspent(state[2])) & (state[0] < capacity)

@@ -72,9 +72,9 @@ def tail_and_density(
         return density + 2 * jnp.where(below, log_x, log_rest)
 
     depth, (points, weights) = _RULES[z.dtype.itemsize]
-    fixed_z, *shapes = lax.stop_gradient((z, a, b))
+    fixed_z, fixed_a, fixed_b = lax.stop_gradient((z, a, b))
     length = _distance_to_fall(
-        lambda s: log_integrand(fixed_z + outward * s, *shapes), depth, shapes[0], inverse_b
+        lambda s: log_integrand(fixed_z + outward * s, fixed_a, fixed_b), depth, fixed_a, inverse_b
     )
     column = lambda x: x.astype(z.dtype).reshape(-1, *(1,) * z.ndim)
     height = _log_height(a, b)

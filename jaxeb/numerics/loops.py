@@ -27,7 +27,7 @@ def _batch_max_rule(size: int, batched: list[bool], value: Array) -> tuple[Array
     return batch_max(jnp.max(value, axis=0, initial=value.dtype.type(0))), False
 
 
-def select(flag: Array, if_true: Term, if_false: Term) -> Term:
+def select(flag: Array | bool, if_true: Term, if_false: Term) -> Term:
     """`jnp.where` for pytrees."""
     return jax.tree.map(lambda a, b: jnp.where(flag, a, b), if_true, if_false)
 

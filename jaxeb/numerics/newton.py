@@ -60,6 +60,7 @@ def maximise(
 
     x should vary on a scale of about 1. With `skip`, `start` is returned at no cost.
     """
+    own = optimizer is None
     optimizer = optax.with_extra_args_support(optimizer or bracketed_newton())
     eps = jnp.finfo(start.dtype).eps
     tolerance = eps**0.7
@@ -73,9 +74,8 @@ def maximise(
             x,
             value=-value(x),
             grad=gradient,
-            value_fn=lambda x: -value(x),
-            curvature=curvature,
-            bounds=bounds,
+            value_fn=lambda x: -value(jnp.maximum(x, bounds[0] - 0.5)),
+            **({"curvature": curvature, "bounds": bounds} if own else {}),
         )
         # A slope lost in rounding counts as level, so a plateau does not pull x off its bound.
         stuck = ((x <= bounds[0]) & (gradient > -16 * eps)) | ((x >= bounds[1]) & (gradient < 0))

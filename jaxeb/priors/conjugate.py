@@ -109,6 +109,11 @@ class Likelihood(Pytree):
         """Where the working range ends. Pooling has vanished well below it."""
         return float(jnp.finfo(self.floor.dtype).eps) ** -4.7
 
+    @property
+    def tail_power(self) -> Array:
+        """The power of a huge spread that the restricted likelihood is proportional to."""
+        raise NotImplementedError
+
     def node(self, spread: Array) -> Node:
         """The coefficients at `spread`."""
         raise NotImplementedError

@@ -63,6 +63,10 @@ class NormalLikelihood(Likelihood):
         bounds = lax.stop_gradient((floor, ceiling, widest))
         return cls(model, residual_df, *bounds, y, variance, columns)
 
+    @property
+    def tail_power(self) -> Array:
+        return -self.residual_df / 2
+
     def _regress(self, spread: Array) -> _Regression:
         unit = lax.stop_gradient(spread + self.floor)
         weights = reciprocal((self.variance + spread) * (1 / unit))
