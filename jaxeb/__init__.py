@@ -2,6 +2,9 @@
 
 from jaxeb import datasets
 from jaxeb.core.status import Status
+from jaxeb.evaluation.evaluate import evaluate
+from jaxeb.evaluation.result import Evaluation
+from jaxeb.evaluation.sure import sure
 from jaxeb.fitting.fit import fit
 from jaxeb.fitting.hyperpriors import half_normal
 from jaxeb.fitting.result import Fit
@@ -23,6 +26,7 @@ from jaxeb.rules.strawderman import (
 
 __all__ = [
     "Binomial",
+    "Evaluation",
     "Fit",
     "Normal",
     "NormalPrior",
@@ -34,6 +38,7 @@ __all__ = [
     "baranchik",
     "baranchik_r",
     "datasets",
+    "evaluate",
     "fit",
     "half_normal",
     "heterogeneity",
@@ -43,4 +48,5 @@ __all__ = [
     "morris_minimax",
     "strawderman",
     "strawderman_properties",
+    "sure",
 ]

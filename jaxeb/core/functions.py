@@ -1,0 +1,43 @@
+"""Users' functions as pytrees, so that compiled code can take them and learn their parameters."""
+
+from collections.abc import Callable
+from typing import Any, Self
+
+import jax
+import numpy as np
+from jax.tree_util import Partial
+
+from jaxeb.core.pytree import Pytree, static
+
+
+class Function(Pytree):
+    """Any callable. If it is a pytree, its arrays and floats are leaves, and the rest is static."""
+
+    parameters: list[Any]
+    settings: tuple[Any, ...] = static()
+    structure: Any = static()
+
+    @classmethod
+    def of(cls, name: str, function: Any, example: str) -> Self:
+        """Wrap the argument `name`, which should look like `example`."""
+        if not callable(function):
+            raise ValueError(f"`{name}` must be a function, such as `{example}`.")
+        leaves, structure = jax.tree.flatten(function)
+        numeric = lambda x: isinstance(x, jax.Array | np.ndarray | np.generic | float)
+        parameters = [x if numeric(x) else None for x in leaves]
+        return cls(parameters, tuple(None if numeric(x) else x for x in leaves), structure)
+
+    def __call__(self, *arguments: Any) -> Any:
+        leaves = [s if p is None else p for p, s in zip(self.parameters, self.settings, strict=True)]
+        return jax.tree.unflatten(self.structure, leaves)(*arguments)
+
+
+def without_closure(function: Callable[..., Any], *examples: Any) -> Partial:
+    """`function` for arguments like these, as a pytree of the arrays that it had closed over."""
+    program, shapes = jax.make_jaxpr(function, return_shape=True)(*examples)
+
+    def run(constants: list[Any], *arguments: Any) -> Any:
+        results = jax.core.eval_jaxpr(program.jaxpr, constants, *jax.tree.leaves(arguments))
+        return jax.tree.unflatten(jax.tree.structure(shapes), results)
+
+    return Partial(run, list(program.consts))

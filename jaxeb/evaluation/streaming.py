@@ -1,0 +1,121 @@
+"""Running any number of replicates in fixed memory, on every core or on a mesh of devices.
+
+A *block* of replicates is computed at once and reduced to a tally. A *lap* is a compiled loop over
+blocks. Each replicate's random numbers depend on its index alone, so neither affects the result.
+"""
+
+import math
+from functools import partial
+from typing import TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.sharding import Mesh, PartitionSpec
+from tqdm import tqdm
+
+from jaxeb.core.arrays import is_traced
+from jaxeb.core.batching import CPU_OPTIONS, block_elements, in_fast_layout
+from jaxeb.core.functions import without_closure
+from jaxeb.core.threads import in_order
+from jaxeb.evaluation.scoring import Experiment
+from jaxeb.evaluation.tally import Tally
+from jaxeb.numerics.loops import zeros_like_result
+
+Tallies: TypeAlias = list[Tally]
+
+MAX_REPLICATES = 2**31 - 1
+_BLOCKS_PER_LAP = 64
+_VECTOR = 32  # fewer replicates than this waste vector instructions
+_LARGEST_BLOCK = 2**22  # elements, where those instructions would need more
+_QUIET_SECONDS = 2.0
+
+
+def simulate(experiment: Experiment, replicates: int, points: int, mesh: Mesh | None) -> Tallies:
+    """Tally the first `replicates` replicates of an experiment with a sweep of `points`."""
+    size = _block_size(points * experiment.design.shape[-1], replicates)
+    devices = 1 if mesh is None else mesh.size
+    length = size * _BLOCKS_PER_LAP * devices
+    starts, stop = range(0, replicates, length), np.uint32(replicates)
+    # Inside `jit` a new array is traced. Under `grad`, perhaps only what a rule closes over is.
+    closure = without_closure(Experiment.replicate, experiment, stop)
+    if is_traced(experiment, closure, jnp.zeros(())):
+        return _all_laps(experiment, np.array(starts, np.uint32), stop, size, mesh)
+
+    lap = lambda start: jax.block_until_ready(
+        _compiled_lap(experiment, np.uint32(start), stop, size, mesh)
+    )
+    tallies = lap(replicates)  # an empty lap compiles, before the threads and the bar start
+    # Devices that exchange results must all run their laps in the same order.
+    laps = in_order(lap, starts) if mesh is None else map(lap, starts)
+    hidden = None if jax.process_index() == 0 else True  # None shows it on a terminal only
+    with tqdm(
+        total=replicates, unit=" replicates", unit_scale=True, leave=False, disable=hidden, delay=_QUIET_SECONDS
+    ) as bar:
+        for start, new in zip(starts, laps, strict=True):
+            tallies = _merged(tallies, new)
+            bar.update(min(length, replicates - start))
+    return tallies
+
+
+def _block_size(elements: int, replicates: int) -> int:
+    """A power of 2, so that runs of different lengths mostly share their compiled code."""
+    size = max(block_elements() // elements, min(_VECTOR, _LARGEST_BLOCK // elements), 1)
+    return min(2 ** int(math.log2(size)), 2 ** math.ceil(math.log2(max(replicates, 1024))))
+
+
+@jax.jit
+def _merged(first: Tallies, second: Tallies) -> Tallies:
+    return [a.merged(b) for a, b in zip(first, second, strict=True)]
+
+
+def _block(indices: Array, stop: Array, experiment: Experiment) -> Tallies:
+    live = (indices < stop)[:, None]
+    scores = jax.vmap(experiment.replicate)(indices)
+    return [Tally.of(x.values, x.counts & live, x.failed & live) for x in scores]
+
+
+def _blocks(experiment: Experiment, starts: Array, stop: Array, size: int) -> Tallies:
+    """The tally of the blocks that begin at `starts`."""
+    offsets = jnp.arange(size, dtype=jnp.uint32)
+    block = jax.jit(in_fast_layout(_block) if size >= _VECTOR else _block)
+
+    @jax.checkpoint
+    def add(tallies: Tallies, start: Array) -> tuple[Tallies, None]:
+        run = lambda: _merged(tallies, block(start + offsets, stop, experiment))
+        return lax.cond(start < stop, run, lambda: tallies), None
+
+    return lax.scan(add, zeros_like_result(block, offsets, stop, experiment), starts)[0]
+
+
+def _lap(experiment: Experiment, start: Array, stop: Array, size: int, mesh: Mesh | None) -> Tallies:
+    offsets = size * jnp.arange(_BLOCKS_PER_LAP, dtype=jnp.uint32)
+    if mesh is None:
+        return _blocks(experiment, start + offsets, stop, size)
+
+    def on_device(experiment: Experiment, start: Array, stop: Array) -> Tallies:
+        device = lax.axis_index(mesh.axis_names).astype(jnp.uint32)
+        own = _blocks(experiment, start + offsets * mesh.size + device * size, stop, size)
+        add = lambda tallies, new: (_merged(tallies, new), None)
+        everyone = lax.all_gather(own, mesh.axis_names)
+        return lax.scan(add, jax.tree.map(jnp.zeros_like, own), everyone)[0]
+
+    whole = PartitionSpec()
+    spread = jax.shard_map(on_device, mesh=mesh, in_specs=whole, out_specs=whole, check_vma=False)
+    return spread(experiment, start, stop)
+
+
+_compiled_lap = jax.jit(_lap, static_argnums=(3, 4), compiler_options=CPU_OPTIONS)
+
+
+@partial(jax.jit, static_argnums=(3, 4))
+def _all_laps(
+    experiment: Experiment, starts: Array, stop: Array, size: int, mesh: Mesh | None
+) -> Tallies:
+    lap = jax.jit(lambda start: _lap(experiment, start, stop, size, mesh))
+    if len(starts) == 1:
+        return lap(starts[0])
+    # Recomputed in the backward pass, so a gradient keeps one tally for each lap and no draws.
+    add = jax.checkpoint(lambda tallies, start: (_merged(tallies, lap(start)), None))
+    return lax.scan(add, zeros_like_result(lap, stop), starts)[0]

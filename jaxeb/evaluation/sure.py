@@ -1,0 +1,78 @@
+"""Stein's unbiased risk estimate."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxeb.core.arrays import is_traced
+from jaxeb.core.batching import block_elements, inlined, over_datasets
+from jaxeb.core.checks import passes
+from jaxeb.core.functions import Function, without_closure
+from jaxeb.evaluation.scoring import estimates_in
+from jaxeb.observations.normal import Normal
+
+MAX_UNITS = 100_000
+
+
+def sure(rule: Callable[[Normal], Any], data: Normal) -> Array:
+    """Stein's unbiased estimate of a rule's summed squared error, from the data alone.
+
+    It is Σ (dᵢ − yᵢ)² + seᵢ² (2 ∂dᵢ/∂yᵢ − 1) over the observed units, where d is the rule's
+    estimate. The derivatives are exact, by autodiff, and include all that the rule learns from the
+    data. They take one pass per unit, so the time grows as k², and k is limited to 100,000.
+
+    Args:
+        rule: A JAX function from one dataset's observation to estimates or to a `Fit`. It must be
+            continuous in `y`: kinks are fine, but a jump, as in a hard threshold, biases the result.
+        data: A `Normal` observation, of shape `(..., k)`.
+
+    Returns:
+        One value per dataset. It can be negative. It is differentiable in the rule's parameters.
+
+    Example:
+        >>> import jaxeb as eb
+        >>> print(eb.sure(lambda data: data.y / 2, eb.Normal([2.0, -4.0, 0.0], se=1.0)))
+        5.0
+    """
+    if not isinstance(data, Normal):
+        raise ValueError("`data` must be an `eb.Normal(y, se=se)`. For others, use `eb.evaluate`.")
+    if data.shape[-1] > MAX_UNITS:
+        raise ValueError(
+            f"`data` has {data.shape[-1]:,} units; the limit is {MAX_UNITS:,}, since the time grows "
+            "as their square. Use a random subset of them, or `eb.evaluate`."
+        )
+    function = Function.of("rule", rule, "eb.james_stein")
+    one = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[-1:], x.dtype), data)
+    explicit = without_closure(_estimates, function, one)
+    # Traced values in a closure must become arguments. Otherwise the compiled code can be reused.
+    estimates = explicit if is_traced(explicit) else jax.tree_util.Partial(_estimates)
+    return over_datasets(_sure, data.shape[:-1], data, shared=(estimates, function))
+
+
+@jax.jit
+def _estimates(rule: Function, data: Normal) -> Array:
+    with inlined():
+        return estimates_in(rule(data), data)
+
+
+def _sure(data: Normal, estimates: Callable[[Function, Normal], Array], rule: Function) -> Array:
+    valid = passes(data.checks())
+    observed = data.observed & valid
+    harmless = lambda x, value: jnp.where(observed, x, value)
+    data = data._replace(y=harmless(data.y, 0), se=jnp.where(data.se > 0, data.se, 1))
+    estimate, change = jax.linearize(lambda y: estimates(rule, data._replace(y=y)), data.y)
+    units = jnp.arange(data.shape[-1])
+
+    @jax.checkpoint
+    def own_slope(unit: Array) -> Array:
+        return jnp.sum(jnp.where(units == unit, change((units == unit).astype(data.dtype)), 0))
+
+    # Equal groups of units, the last one padded, bound the memory with one compiled body.
+    groups = -(-len(units) // max(block_elements() // len(units), 1))
+    padded = jnp.arange(groups * -(-len(units) // groups)).reshape(groups, -1)
+    slopes = lax.map(jax.vmap(own_slope), padded).ravel()[: len(units)]
+    terms = harmless(estimate - data.y, 0) ** 2 + harmless(data.se, 0) ** 2 * harmless(2 * slopes - 1, 0)
+    return jnp.where(valid, jnp.sum(terms), jnp.nan)

@@ -1,0 +1,211 @@
+"""Where each replicate's θ comes from, and what a rule's answer is compared with."""
+
+from typing import Any, ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxeb.core.arrays import Shape, as_float, broadcast
+from jaxeb.core.checks import Check, passes, require
+from jaxeb.core.functions import Function
+from jaxeb.core.pytree import Pytree, static
+from jaxeb.numerics.special import shares
+from jaxeb.observations.base import Observation
+from jaxeb.observations.normal import Normal
+from jaxeb.posteriors.normal import Gaussian
+from jaxeb.priors.base import Prior
+from jaxeb.priors.normal import NormalPrior
+from jaxeb.priors.regression import Units
+
+
+class Target(Pytree):
+    """One replicate's θ."""
+
+    theta: Array
+
+    def moments(self) -> tuple[Array, Array | float]:
+        """The mean and variance of θ, as far as it is known."""
+        return self.theta, 0.0
+
+    def within(self, lower: Array, upper: Array) -> Array:
+        """The probability that the interval holds θ."""
+        return ((lower <= self.theta) & (self.theta <= upper)).astype(self.theta.dtype)
+
+
+class IntegratedTarget(Target):
+    """θ with its distribution given the data. Averaging over that is exact, and removes noise."""
+
+    posterior: Gaussian
+
+    def moments(self) -> tuple[Array, Array]:
+        return self.posterior.moments()
+
+    def within(self, lower: Array, upper: Array) -> Array:
+        below, above = self.posterior.tail(lower, -1, False), self.posterior.tail(upper, 1, False)
+        return jnp.maximum(1 - below - above, 0)
+
+
+class Truth(Pytree):
+    """A way to draw θ and data. Its arrays lead with the flattened sweep, for `vmap`."""
+
+    smooth_coverage: ClassVar[bool] = False
+
+    def realised(self, key: Array, design: Observation) -> "Truth":
+        """What is left to draw for each point, after any draw for the sweep as a whole."""
+        return self
+
+    def draw(self, key: Array, design: Observation) -> tuple[Observation, Target, Array]:
+        """At one point: a dataset, its θ, and whether they are valid."""
+        raise NotImplementedError
+
+
+class Fixed(Truth):
+    """The same θ in every replicate."""
+
+    theta: Array
+
+    @classmethod
+    def of(cls, theta: Array, sweep: Shape, design: Observation) -> Self:
+        """Broadcast θ to the sweep and the units."""
+        units = _theta_shape(design)
+        remedy = "Give θ for each unit along the last axis. Leading axes are a sweep."
+        return cls(broadcast("truth", theta, sweep + units, remedy).reshape(-1, *units))
+
+    def draw(self, key: Array, design: Observation) -> tuple[Observation, Target, Array]:
+        theta = jnp.where(per_theta(design.observed, design), self.theta, 0.5)
+        data = _with_values(design, design.only(design.observed).redrawn(key, theta)._first)
+        return data, Target(theta), passes([*data.checks(), _finite(theta)])
+
+
+class Drawn(Truth):
+    """θ from the user's function of a key."""
+
+    function: Function
+    sweep: Shape = static()
+
+    def realised(self, key: Array, design: Observation) -> Truth:
+        return Fixed.of(as_float("truth", self.function(key), design.dtype), self.sweep, design)
+
+
+class FromPrior(Truth):
+    """θ from a prior whose fields are all given."""
+
+    prior: Prior
+
+    def draw(self, key: Array, design: Observation) -> tuple[Observation, Target, Array]:
+        valid = passes(self.prior.checks())
+        prior_key, key = jax.random.split(key)
+        theta = self.prior.cleaned(valid).sample(prior_key, design.shape).astype(design.dtype)
+        data, target, drawn = Fixed(theta).draw(key, design)
+        return data, target, valid & drawn
+
+
+class NormalModel(FromPrior):
+    """Morris's inferential form of the normal model: y from its marginal, then θ given y."""
+
+    smooth_coverage: ClassVar[bool] = True
+
+    def draw(self, key: Array, design: Observation) -> tuple[Observation, Target, Array]:
+        assert isinstance(design, Normal)
+        valid = passes([*self.prior.checks(), _finite(self.prior.given["variance"])])
+        prior = self.prior.cleaned(valid).given
+        noise = jnp.where(design.observed, design.se, 1) ** 2
+        on_prior, on_data = shares(noise, prior["variance"])
+        standard = jax.random.normal(key, design.shape, design.dtype)
+        deviation = jnp.sqrt(noise + prior["variance"]) * standard
+        posterior = Gaussian(prior["mean"] + on_data * deviation, on_prior * prior["variance"])
+        # Only a user's own loss looks at this draw. Otherwise it is compiled away.
+        theta = posterior.sample(jax.random.fold_in(key, 2**32 - 1))
+        data = _with_values(design, prior["mean"] + deviation)
+        return data, IntegratedTarget(theta, posterior), valid
+
+
+def truth_and_sweep(truth: Any, design: Observation) -> tuple[Truth, Shape]:
+    """Check the user's `truth`, and find the batch shape of the results."""
+    if isinstance(truth, Prior):
+        return _from_prior(truth, design)
+    theta_ndim = 1 + design.event_ndim
+    if callable(truth):
+        function = Function.of("truth", truth, "lambda key: jax.random.normal(key, (k,))")
+        draw = lambda key: as_float("truth", function(key), design.dtype)
+        sweep = _sweep(design, jax.eval_shape(draw, jax.random.key(0)).shape[:-theta_ndim])
+        return Drawn(function, sweep), sweep
+    theta = as_float("truth", truth, design.dtype)
+    sweep = _sweep(design, theta.shape[:-theta_ndim])
+    fixed = Fixed.of(theta, sweep, design)
+    require(_theta_checks, theta, design)
+    return fixed, sweep
+
+
+def _from_prior(prior: Prior, design: Observation) -> tuple[Truth, Shape]:
+    if not isinstance(design, prior.observation):
+        raise ValueError(
+            f"`truth` is a {type(prior).__name__}, which is for {prior.observation.__name__} "
+            f"data, but `design` is a {type(design).__name__}."
+        )
+    if "coef" in prior.given:
+        raise ValueError("`truth` has a `coef`. For a regression, give a function from a key to θ.")
+    batch = lambda name, x: x.shape[: max(x.ndim - prior.field_ndim.get(name, 0), 0)]
+    sweep = _sweep(design, *(batch(name, x) for name, x in prior.given.items()))
+    units = Units(jax.eval_shape(lambda: spread_over(design, sweep)), None, None)
+    prior = prior.matched_to(units)
+    if prior.estimates_anything(units):
+        raise ValueError(
+            "`truth` has fields left as None. Give them all, as in "
+            "`eb.NormalPrior(mean=0.0, variance=1.0)`, or pass a fit's `prior`."
+        )
+    require(_prior_checks, prior)
+    flat = jax.tree.map(lambda x: x.reshape(-1, *x.shape[len(sweep) :]), prior)
+    normal = type(prior) is NormalPrior and type(design) is Normal
+    return (NormalModel if normal else FromPrior)(flat), sweep
+
+
+def _sweep(design: Observation, *batches: Shape) -> Shape:
+    try:
+        sweep = np.broadcast_shapes(design.shape[:-1], *batches)
+    except ValueError:
+        raise ValueError(
+            f"`truth` has batch shapes {batches}, which do not broadcast with each other and with "
+            f"the design's {design.shape[:-1]}. Give each thing that you sweep its own axis."
+        ) from None
+    if 0 in sweep:
+        raise ValueError(f"`truth` and `design` make an empty sweep, of shape {sweep}.")
+    return sweep
+
+
+def spread_over(design: Observation, sweep: Shape) -> Observation:
+    """The design at each point of the sweep."""
+    batch_ndim = len(design.shape) - 1
+    return jax.tree.map(lambda x: jnp.broadcast_to(x, sweep + x.shape[batch_ndim:]), design)
+
+
+def per_theta(flags: Array, design: Observation) -> Array:
+    """Flags for the units, with axes added to broadcast against θ."""
+    return flags.reshape(flags.shape + (1,) * design.event_ndim)
+
+
+def _theta_shape(design: Observation) -> Shape:
+    return design._first.shape[len(design.shape) - 1 :]
+
+
+def _with_values(design: Observation, values: Array) -> Observation:
+    """Unobserved units get 0, so that no rule can learn their θ."""
+    return design._replace(
+        **{design._first_name: jnp.where(per_theta(design.observed, design), values, 0)}
+    )
+
+
+def _finite(values: Array) -> Check:
+    return Check("truth", jnp.isfinite(values), "it must be finite.", values)
+
+
+def _theta_checks(theta: Array, design: Observation) -> list[Check]:
+    ok = jnp.isfinite(theta) | ~per_theta(design.observed, design)
+    message = "it must be finite. Leave a unit out with the design's `where=`."
+    return [Check("truth", ok, message, jnp.broadcast_to(theta, ok.shape))]
+
+
+def _prior_checks(prior: Prior) -> list[Check]:
+    return [_finite(prior.given["variance"])] if isinstance(prior, NormalPrior) else []
