@@ -1,7 +1,9 @@
 """Running code written for one dataset over a batch of them, compiled."""
 
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial
 from typing import Any, TypeVar
 
@@ -12,14 +14,21 @@ from jax.custom_batching import custom_vmap
 from jax.custom_derivatives import SymbolicZero
 
 from jaxeb.core.arrays import Shape
+from jaxeb.core.functions import without_closure
 from jaxeb.core.layout import datasets_innermost
+from jaxeb.core.sharding import Placement, across_devices, on_each_device, placement_of
 from jaxeb.core.threads import on_all_cores, worth_threads
 
 Result = TypeVar("Result")
 
 # A CPU is fastest when a block's arrays stay in cache. An accelerator wants all that fits.
-_CPU_BLOCK_BYTES = 2**17
-_ACCELERATOR_BLOCK_BYTES = 2**27
+_CPU_BLOCK_ELEMENTS = 2**15
+_ACCELERATOR_BLOCK_ELEMENTS = 2**25
+
+# XLA leaves AVX-512 unused unless asked. Only an outermost `jit` may take options.
+CPU_OPTIONS = {"xla_cpu_prefer_vector_width": 512}
+
+_INLINED = ContextVar("inlined", default=False)
 
 
 def over_datasets(
@@ -38,9 +47,52 @@ def over_datasets(
         shared: Pytrees that are the same for all datasets.
         fixed: Settings that the compiled code specialises on.
     """
+    if not batch and _INLINED.get():
+        return _one(function, fixed, arguments, shared)
+    if placement := placement_of(batch, arguments):
+        return _sharded(function, fixed, batch, placement, arguments, shared)
     if batch and worth_threads(math.prod(batch), arguments, shared):
         return on_all_cores(partial(_for_chunks, function, fixed, shared), batch, arguments)
     return _compiled(function, fixed, batch, arguments, shared)
+
+
+@contextmanager
+def inlined() -> Iterator[None]:
+    """Trace calls on one dataset as plain code, for a caller that does the batching itself."""
+    token = _INLINED.set(True)
+    try:
+        yield
+    finally:
+        _INLINED.reset(token)
+
+
+def in_fast_layout(function: Callable[..., Result]) -> Callable[..., Result]:
+    """`datasets_innermost(function)`, with the derivatives of `function`."""
+
+    def run(*arguments: Any) -> Result:
+        apply = lambda arguments, explicit: explicit(*arguments)
+        fast = _with_derivatives_of(apply, datasets_innermost(apply))
+        return fast(arguments, without_closure(function, *arguments))
+
+    return run
+
+
+def block_elements() -> int:
+    """About how many elements an array should have, in work that can be split at will."""
+    return _CPU_BLOCK_ELEMENTS if jax.default_backend() == "cpu" else _ACCELERATOR_BLOCK_ELEMENTS
+
+
+@partial(jax.jit, static_argnums=(0, 1, 2, 3))
+def _sharded(
+    function: Any, fixed: Any, batch: Shape, placement: Placement, arguments: Any, shared: Any
+) -> Any:
+    if placement.units is None:
+        local = partial(_compiled, function, fixed, placement.local(batch))
+        return on_each_device(local, placement, arguments, shared)
+    whole = partial(_one, function, fixed)
+    for _ in batch:
+        whole = jax.vmap(whole, in_axes=(0, None))  # type: ignore[assignment]
+    return across_devices(whole, placement, arguments, shared)
 
 
 def _for_chunks(function: Callable[..., Any], fixed: Any, shared: Any, chunk: Any) -> Any:
@@ -50,8 +102,7 @@ def _for_chunks(function: Callable[..., Any], fixed: Any, shared: Any, chunk: An
     return run, _compiled_for_cpu.eval_shape(function, fixed, batch, chunk, shared)
 
 
-# Only an outermost `jit` may take options. XLA leaves AVX-512 unused unless asked.
-@partial(jax.jit, static_argnums=(0, 1, 2), compiler_options={"xla_cpu_prefer_vector_width": 512})
+@partial(jax.jit, static_argnums=(0, 1, 2), compiler_options=CPU_OPTIONS)
 def _compiled_for_cpu(function: Any, fixed: Any, batch: Shape, arguments: Any, shared: Any) -> Any:
     return _in_blocks(function, fixed, batch, arguments, shared, reorder=True)
 
@@ -78,9 +129,13 @@ def _compiled(
         return result, jax.tree.map(lambda _: True, result)
 
     # Neither of those shortcuts can be differentiated, so derivatives come from the plain code.
-    differentiable = jax.custom_jvp(mappable)
-    differentiable.defjvp(partial(_jvp_of_moving_parts, run), symbolic_zeros=True)
-    return differentiable(arguments, shared)
+    return _with_derivatives_of(run, mappable)(arguments, shared)
+
+
+def _with_derivatives_of(plain: Callable[..., Any], fast: Callable[..., Any]) -> Any:
+    differentiable = jax.custom_jvp(fast)
+    differentiable.defjvp(partial(_jvp_of_moving_parts, plain), symbolic_zeros=True)
+    return differentiable
 
 
 def _jvp_of_moving_parts(function: Callable[..., Any], primals: Any, tangents: Any) -> Any:
@@ -151,8 +206,7 @@ def _scan_blocks(
 
 
 def _block_size(count: int, first: Array) -> int:
-    budget = _CPU_BLOCK_BYTES if jax.default_backend() == "cpu" else _ACCELERATOR_BLOCK_BYTES
-    fewest = min(count, -(-first.size * 4 // budget))
+    fewest = min(count, -(-first.size // block_elements()))
     if fewest <= 1:
         return count
     # A count that divides evenly spares a copy of the inputs.

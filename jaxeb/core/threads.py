@@ -6,8 +6,9 @@ host runs the same compiled function on several at once.
 
 import math
 import os
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -47,18 +48,34 @@ def on_all_cores(compile_for: Callable[[Any], Any], batch: Shape, arguments: Any
     chunk = lambda start: jax.tree.map(lambda x: x[start : start + size], flat)
     run, shapes = compile_for(chunk(0))
     results = [_aligned((count, *x.shape[1:]), x.dtype) for x in jax.tree.leaves(shapes)]
-    x64 = jax.config.jax_enable_x64  # type: ignore[attr-defined]
 
     def fill(start: int) -> None:
         overlap = max(start + size - count, 0)  # the last chunk is as long as the others
-        with jax.enable_x64(x64):  # the caller's setting may be local to its thread
-            parts = jax.tree.leaves(run(chunk(start - overlap)))
+        parts = jax.tree.leaves(run(chunk(start - overlap)))
         for whole, part in zip(results, parts, strict=True):
             whole[start : start + size] = np.asarray(part)[overlap:]
 
-    list(_POOL.map(fill, range(0, count, size)))
+    list(in_order(fill, range(0, count, size)))
     arrays = jax.device_put([x.reshape(*batch, *x.shape[1:]) for x in results], may_alias=True)
     return jax.tree.unflatten(jax.tree.structure(shapes), arrays)
+
+
+def in_order(job: Callable[[Any], Any], items: Iterable[Any]) -> Iterator[Any]:
+    """`map` on all cores. It runs only a little ahead, so it stops promptly if interrupted."""
+    # The caller's settings may be local to its thread.
+    x64, device = jax.config.jax_enable_x64, jax.config.jax_default_device  # type: ignore[attr-defined]
+
+    def run(item: Any) -> Any:
+        with jax.enable_x64(x64), jax.default_device(device):
+            return job(item)
+
+    running: deque[Future[Any]] = deque()
+    for item in items:
+        running.append(_POOL.submit(run, item))
+        if len(running) > 2 * _CORES:
+            yield running.popleft().result()
+    while running:
+        yield running.popleft().result()
 
 
 def _aligned(shape: Shape, dtype: np.dtype) -> np.ndarray:
