@@ -124,6 +124,8 @@ def _compiled(
         arguments = jax.tree.map(spread, mapped[0], arguments)
         if any(jax.tree.leaves(mapped[1])):
             result = jax.vmap(run)(arguments, jax.tree.map(spread, mapped[1], shared))
+        elif placement := placement_of((size, *batch), arguments):
+            result = _sharded(function, fixed, (size, *batch), placement, arguments, shared)
         else:
             result = _compiled(function, fixed, (size, *batch), arguments, shared)
         return result, jax.tree.map(lambda _: True, result)

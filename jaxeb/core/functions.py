@@ -28,7 +28,9 @@ class Function(Pytree):
         return cls(parameters, tuple(None if numeric(x) else x for x in leaves), structure)
 
     def __call__(self, *arguments: Any) -> Any:
-        leaves = [s if p is None else p for p, s in zip(self.parameters, self.settings, strict=True)]
+        leaves = [
+            s if p is None else p for p, s in zip(self.parameters, self.settings, strict=True)
+        ]
         return jax.tree.unflatten(self.structure, leaves)(*arguments)
 
 

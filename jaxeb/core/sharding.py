@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from jaxeb.core.arrays import Shape, is_traced
@@ -49,10 +50,14 @@ def _likeliest(mesh: Any, batch: Shape) -> Placement | None:
     even = [axis for axis, size in enumerate(batch) if size % mesh.size == 0]
     if not even:
         return None
-    return Placement(mesh, tuple(mesh.axis_names if i == even[0] else None for i in range(len(batch))), None)
+    return Placement(
+        mesh, tuple(mesh.axis_names if i == even[0] else None for i in range(len(batch))), None
+    )
 
 
-def on_each_device(function: Callable[..., Any], placement: Placement, arguments: Any, shared: Any) -> Any:
+def on_each_device(
+    function: Callable[..., Any], placement: Placement, arguments: Any, shared: Any
+) -> Any:
     """`function(arguments, shared)` on each device's own datasets, with no communication."""
     split, whole = placement.sharding(), NamedSharding(placement.mesh, PartitionSpec())
     if _explicit(placement.mesh):
@@ -67,7 +72,9 @@ def on_each_device(function: Callable[..., Any], placement: Placement, arguments
     )(arguments, shared)
 
 
-def across_devices(function: Callable[..., Any], placement: Placement, arguments: Any, shared: Any) -> Any:
+def across_devices(
+    function: Callable[..., Any], placement: Placement, arguments: Any, shared: Any
+) -> Any:
     """`function(arguments, shared)` on split units. The compiler makes sums over them collective."""
     if not _explicit(placement.mesh):
         return function(arguments, shared)
@@ -76,7 +83,25 @@ def across_devices(function: Callable[..., Any], placement: Placement, arguments
     depth = len(placement.datasets) + 1
     units = jax.tree.leaves(arguments)[0].shape[:depth]
     place = lambda x: placement.sharding(*[placement.units] * (x.shape[:depth] == units))
-    return jax.sharding.auto_axes(function, out_sharding=jax.tree.map(place, shapes))(arguments, shared)
+    return jax.sharding.auto_axes(function, out_sharding=jax.tree.map(place, shapes))(
+        arguments, shared
+    )
+
+
+def gathered(tree: Any) -> Any:
+    """`tree`, with concrete arrays that span devices copied whole to the host.
+
+    With several processes, all of them must make this call.
+    """
+
+    def gather(x: Any) -> Any:
+        if not isinstance(x, jax.Array) or is_traced(x) or len(x.sharding.device_set) == 1:
+            return x
+        if not x.is_fully_addressable:
+            x = jax.device_put(x, NamedSharding(x.sharding.mesh, PartitionSpec()))  # type: ignore[attr-defined]
+        return np.asarray(x)
+
+    return jax.tree.map(gather, tree)
 
 
 def _explicit(mesh: Any) -> bool:

@@ -15,6 +15,7 @@ from jax.sharding import Mesh
 from jaxeb.core.arrays import ArrayLike, Shape, is_traced
 from jaxeb.core.checks import probability
 from jaxeb.core.functions import Function
+from jaxeb.core.sharding import gathered
 from jaxeb.evaluation.result import Evaluation
 from jaxeb.evaluation.scoring import Experiment
 from jaxeb.evaluation.streaming import MAX_REPLICATES, simulate
@@ -82,6 +83,7 @@ def evaluate(  # type: ignore[misc]
     named = dict(rules) if isinstance(rules, Mapping) else {None: rules}
     if not named:
         raise ValueError("`rules` is empty. Give a function, or a dict of them.")
+    design, truth = gathered((design, truth))  # every device simulates whole datasets
     source, sweep = truth_and_sweep(truth, design)
     if len(design.shape) > 1:
         flatten = lambda x: x.reshape(-1, *x.shape[len(sweep) :])
@@ -92,7 +94,9 @@ def evaluate(  # type: ignore[misc]
         design,
         source,
         probability("level", level),
-        None if loss is None else Function.of("loss", loss, "lambda d, theta, data: abs(d - theta)"),
+        None
+        if loss is None
+        else Function.of("loss", loss, "lambda d, theta, data: abs(d - theta)"),
         None if given is None else Function.of("given", given, "lambda data: data.y[0] > 2"),
     )
     tallies = simulate(experiment, int(replicates), math.prod(sweep), mesh)
@@ -105,7 +109,9 @@ def evaluate(  # type: ignore[misc]
 
 def _check_settings(design: Any, key: Any, replicates: Any, mesh: Any) -> None:
     if not isinstance(design, Observation):
-        raise ValueError("`design` must be an observation, such as `eb.Normal(np.zeros(k), se=se)`.")
+        raise ValueError(
+            "`design` must be an observation, such as `eb.Normal(np.zeros(k), se=se)`."
+        )
     typed = isinstance(key, Array) and jnp.issubdtype(key.dtype, jax.dtypes.prng_key)
     raw = isinstance(key, Array | np.ndarray) and key.dtype == np.uint32
     if not (typed or raw) or key.ndim != int(raw):

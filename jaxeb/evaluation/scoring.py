@@ -46,7 +46,9 @@ class Experiment(Pytree):
 
     def _at_point(self, key: Array, design: Observation, truth: Truth) -> list[Score]:
         valid = passes(design.checks())
-        data, target, drawn = truth.draw(key, jax.tree.map(lambda x: jnp.where(valid, x, 1), design))
+        data, target, drawn = truth.draw(
+            key, jax.tree.map(lambda x: jnp.where(valid, x, 1), design)
+        )
         wanted = jnp.array(True)
         if self.given is not None:
             wanted = _shaped("given", self.given(data), (), "one boolean for the dataset")
@@ -56,7 +58,9 @@ class Experiment(Pytree):
         valid &= drawn
         return [Score(x, wanted & valid & ok, ~valid | (wanted & ~ok)) for x, ok in scores]
 
-    def _score(self, answer: Any, data: Observation, target: Target) -> tuple[dict[str, Array], Array]:
+    def _score(
+        self, answer: Any, data: Observation, target: Target
+    ) -> tuple[dict[str, Array], Array]:
         observed = per_theta(data.observed, data)
         scored = lambda x: jnp.where(observed, x, 0)
         mean, variance = target.moments()
@@ -73,7 +77,9 @@ class Experiment(Pytree):
 
         if has_intervals(answer):
             lower, upper = (
-                _shaped("interval", limit, estimate.shape, "limits for each unit").astype(data.dtype)
+                _shaped("interval", limit, estimate.shape, "limits for each unit").astype(
+                    data.dtype
+                )
                 for limit in answer.interval(self.level)
             )
             finite &= lower <= upper

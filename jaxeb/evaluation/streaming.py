@@ -35,6 +35,8 @@ _QUIET_SECONDS = 2.0
 def simulate(experiment: Experiment, replicates: int, points: int, mesh: Mesh | None) -> Tallies:
     """Tally the first `replicates` replicates of an experiment with a sweep of `points`."""
     size = _block_size(points * experiment.design.shape[-1], replicates)
+    if mesh is not None and mesh.abstract_mesh != jax.sharding.get_abstract_mesh():
+        mesh = Mesh(mesh.devices, mesh.axis_names)  # explicit axes need `jax.set_mesh` under `grad`
     devices = 1 if mesh is None else mesh.size
     length = size * _BLOCKS_PER_LAP * devices
     starts, stop = range(0, replicates, length), np.uint32(replicates)
@@ -51,7 +53,12 @@ def simulate(experiment: Experiment, replicates: int, points: int, mesh: Mesh | 
     laps = in_order(lap, starts) if mesh is None else map(lap, starts)
     hidden = None if jax.process_index() == 0 else True  # None shows it on a terminal only
     with tqdm(
-        total=replicates, unit=" replicates", unit_scale=True, leave=False, disable=hidden, delay=_QUIET_SECONDS
+        total=replicates,
+        unit=" replicates",
+        unit_scale=True,
+        leave=False,
+        disable=hidden,
+        delay=_QUIET_SECONDS,
     ) as bar:
         for start, new in zip(starts, laps, strict=True):
             tallies = _merged(tallies, new)
@@ -89,8 +96,10 @@ def _blocks(experiment: Experiment, starts: Array, stop: Array, size: int) -> Ta
     return lax.scan(add, zeros_like_result(block, offsets, stop, experiment), starts)[0]
 
 
-def _lap(experiment: Experiment, start: Array, stop: Array, size: int, mesh: Mesh | None) -> Tallies:
-    offsets = size * jnp.arange(_BLOCKS_PER_LAP, dtype=jnp.uint32)
+def _lap(
+    experiment: Experiment, start: Array, stop: Array, size: int, mesh: Mesh | None
+) -> Tallies:
+    offsets = size * np.arange(_BLOCKS_PER_LAP, dtype=np.uint32)
     if mesh is None:
         return _blocks(experiment, start + offsets, stop, size)
 

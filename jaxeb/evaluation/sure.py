@@ -74,5 +74,7 @@ def _sure(data: Normal, estimates: Callable[[Function, Normal], Array], rule: Fu
     groups = -(-len(units) // max(block_elements() // len(units), 1))
     padded = jnp.arange(groups * -(-len(units) // groups)).reshape(groups, -1)
     slopes = lax.map(jax.vmap(own_slope), padded).ravel()[: len(units)]
-    terms = harmless(estimate - data.y, 0) ** 2 + harmless(data.se, 0) ** 2 * harmless(2 * slopes - 1, 0)
+    terms = harmless(estimate - data.y, 0) ** 2 + harmless(data.se, 0) ** 2 * harmless(
+        2 * slopes - 1, 0
+    )
     return jnp.where(valid, jnp.sum(terms), jnp.nan)

@@ -46,7 +46,9 @@ class Moments(Pytree):
         kept = total - self.total
         dropped = lax.stop_gradient((self.total - (total - kept)) + (other.total - kept))
         remainder = self.remainder + other.remainder + jnp.where(jnp.isfinite(total), dropped, 0)
-        share = _leading(other_count, total).astype(total.dtype) / _divisor(count + other_count, total)
+        share = _leading(other_count, total).astype(total.dtype) / _divisor(
+            count + other_count, total
+        )
         between = (other.mean(other_count) - self.mean(count)) * jnp.sqrt(
             _leading(count, total).astype(total.dtype) * share
         )
