@@ -1,9 +1,7 @@
 """Running code written for one dataset over a batch of them, compiled."""
 
 import math
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any, TypeVar
 
@@ -28,8 +26,6 @@ _ACCELERATOR_BLOCK_ELEMENTS = 2**25
 # XLA leaves AVX-512 unused unless asked. Only an outermost `jit` may take options.
 CPU_OPTIONS = {"xla_cpu_prefer_vector_width": 512}
 
-_INLINED = ContextVar("inlined", default=False)
-
 
 def over_datasets(
     function: Callable[..., Result],
@@ -47,23 +43,11 @@ def over_datasets(
         shared: Pytrees that are the same for all datasets.
         fixed: Settings that the compiled code specialises on.
     """
-    if not batch and _INLINED.get():
-        return _one(function, fixed, arguments, shared)
     if placement := placement_of(batch, arguments):
         return _sharded(function, fixed, batch, placement, arguments, shared)
     if batch and worth_threads(math.prod(batch), arguments, shared):
         return on_all_cores(partial(_for_chunks, function, fixed, shared), batch, arguments)
     return _compiled(function, fixed, batch, arguments, shared)
-
-
-@contextmanager
-def inlined() -> Iterator[None]:
-    """Trace calls on one dataset as plain code, for a caller that does the batching itself."""
-    token = _INLINED.set(True)
-    try:
-        yield
-    finally:
-        _INLINED.reset(token)
 
 
 def in_fast_layout(function: Callable[..., Result]) -> Callable[..., Result]:
@@ -91,7 +75,7 @@ def _sharded(
         return on_each_device(local, placement, arguments, shared)
     whole = partial(_one, function, fixed)
     for _ in batch:
-        whole = jax.vmap(whole, in_axes=(0, None))  # type: ignore[assignment]
+        whole = jax.vmap(whole, in_axes=(0, None))
     return across_devices(whole, placement, arguments, shared)
 
 

@@ -7,7 +7,6 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxeb.core.arrays import Shape
-from jaxeb.core.batching import inlined
 from jaxeb.core.checks import passes
 from jaxeb.core.functions import Function
 from jaxeb.core.pytree import Pytree
@@ -41,8 +40,7 @@ class Experiment(Pytree):
         truth_key, key = jax.random.split(jax.random.fold_in(self.key, index))
         truth = self.truth.realised(truth_key, self.design)
         axes = (None, 0 if len(self.design.shape) > 1 else None, 0)
-        with inlined():
-            return jax.vmap(self._at_point, axes)(key, self.design, truth)
+        return jax.vmap(self._at_point, axes)(key, self.design, truth)
 
     def _at_point(self, key: Array, design: Observation, truth: Truth) -> list[Score]:
         valid = passes(design.checks())

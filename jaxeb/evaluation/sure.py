@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxeb.core.arrays import is_traced
-from jaxeb.core.batching import block_elements, inlined, over_datasets
+from jaxeb.core.batching import block_elements, over_datasets
 from jaxeb.core.checks import passes
 from jaxeb.core.functions import Function, without_closure
 from jaxeb.evaluation.scoring import estimates_in
@@ -54,8 +54,7 @@ def sure(rule: Callable[[Normal], Any], data: Normal) -> Array:
 
 @jax.jit
 def _estimates(rule: Function, data: Normal) -> Array:
-    with inlined():
-        return estimates_in(rule(data), data)
+    return estimates_in(rule(data), data)
 
 
 def _sure(data: Normal, estimates: Callable[[Function, Normal], Array], rule: Function) -> Array:
