@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.sharding import NamedSharding, PartitionSpec
 from numpy.typing import ArrayLike as NumpyLike
 
 ArrayLike: TypeAlias = NumpyLike | Array
@@ -46,13 +47,20 @@ def as_float(name: str, value: Any, dtype: np.dtype) -> Array:
         raise ValueError(f"`{name}` must be a rectangular array of real numbers: {error}") from None
 
 
-def broadcast(name: str, value: Array, shape: Shape, remedy: str = "") -> Array:
-    """Broadcast `value` to `shape`, which it may not enlarge."""
+def broadcast(name: str, value: Array, shape: Shape, remedy: str = "", beside: Any = None) -> Array:
+    """Broadcast `value` to `shape`, which it may not enlarge.
+
+    If `beside` is sharded, so are the result's leading axes, and no device holds it whole.
+    """
     if value.shape == shape:
         return value
     fits = value.ndim <= len(shape) and all(
         size in (1, target) for size, target in zip(value.shape[::-1], shape[::-1], strict=False)
     )
+    sharding = None if is_traced(value, beside) else getattr(beside, "sharding", None)
+    if fits and isinstance(sharding, NamedSharding):
+        split = NamedSharding(sharding.mesh, PartitionSpec(*tuple(sharding.spec)[: len(shape)]))
+        return jax.jit(jnp.broadcast_to, static_argnums=1, out_shardings=split)(value, shape)
     if fits:
         return jnp.broadcast_to(value, shape)
     if not remedy:

@@ -11,6 +11,7 @@ from jax import Array
 
 from jaxeb.core.arrays import is_traced
 from jaxeb.core.pytree import Pytree, static
+from jaxeb.core.sharding import gathered
 
 
 class Check(Pytree):
@@ -60,7 +61,7 @@ def _passes(checks: Callable[..., Iterable[Check]], *arguments: Any) -> Array:
 
 def first_index(flags: Array) -> tuple[int, ...]:
     """The index of the first true flag."""
-    return tuple(int(i) for i in np.unravel_index(int(jnp.argmax(flags)), flags.shape))
+    return tuple(int(i) for i in np.unravel_index(np.argmax(gathered(flags)), flags.shape))
 
 
 def _describe(check: Check) -> str:
@@ -69,7 +70,7 @@ def _describe(check: Check) -> str:
     if check.values is None:
         return f"`{check.name}`{f' in dataset {place}' if index else ''}: {check.message}"
     subject = f"{check.name}[{place}]" if index else check.name
-    return f"`{subject}` is {float(check.values[index]):g}: {check.message}"
+    return f"`{subject}` is {float(gathered(check.values)[index]):g}: {check.message}"
 
 
 def probability(name: str, value: Any, ends: bool = False) -> Any:

@@ -11,6 +11,7 @@ from jax.tree_util import Partial
 from jaxeb.core.arrays import ArrayLike, is_traced
 from jaxeb.core.batching import over_datasets
 from jaxeb.core.checks import first_index, passes, require
+from jaxeb.core.sharding import gathered
 from jaxeb.core.status import Status
 from jaxeb.fitting.hyperpriors import Hyperprior
 from jaxeb.fitting.learned import Learned, Options, learn
@@ -120,8 +121,8 @@ def _fit_one(
 
 
 def _worst(status: Array) -> int:
-    """The gravest status among this process's datasets."""
-    return max(np.max(np.asarray(shard.data), initial=0) for shard in status.addressable_shards)
+    """The gravest status. Every process must get the same one, or those that report it hang."""
+    return np.max(np.asarray(gathered(status)), initial=0)
 
 
 def _report(units: Units, prior: Prior, status: Array) -> None:

@@ -12,6 +12,7 @@ from jaxeb.core.arrays import ArrayLike, as_float, broadcast, is_traced
 from jaxeb.core.batching import over_datasets
 from jaxeb.core.checks import passes, probability, require
 from jaxeb.core.pytree import Pytree, static
+from jaxeb.core.sharding import gathered
 from jaxeb.core.status import Status
 from jaxeb.fitting.learned import Intervals, Learned
 from jaxeb.fitting.prediction import new_units
@@ -136,14 +137,14 @@ class Fit(Pytree):
         observed = np.expand_dims(self.data.observed, tuple(range(-self.data.event_ndim, 0)))
         raw = np.where(observed, self.data.raw, np.nan)
         columns = {"raw": raw, "estimate": self.mean, "sd": self.sd, "lower": lower, "upper": upper}
-        return {name: np.array(column) for name, column in columns.items()}
+        return {name: np.array(gathered(column)) for name, column in columns.items()}
 
     def __repr__(self) -> str:
         if not all(
             isinstance(leaf, Array | np.ndarray) for leaf in jax.tree.leaves(self)
         ) or is_traced(self):
             return f"Fit({type(self.prior).__name__}, method={self.method!r})"
-        return describe(self)
+        return describe(gathered(self))
 
     def _each(
         self, member: Callable[..., Any], *own: Any, shared: Any = (), fixed: Any = ()

@@ -39,10 +39,12 @@ class Observation(Pytree):
                 f"`{name}` has shape {first.shape}, with no axis of units. Give one value per unit."
             )
         for name, array in arrays.items():
-            vars(self)[name] = broadcast(name, array, self._field_shape(name, first.shape))
+            shape = self._field_shape(name, first.shape)
+            vars(self)[name] = broadcast(name, array, shape, beside=first)
         units = first.shape[: first.ndim - self.event_ndim]
-        mask = None if where is None else broadcast("where", as_float("where", where, dtype), units)
-        vars(self)["_mask"] = mask
+        if where is not None:
+            where = broadcast("where", as_float("where", where, dtype), units, beside=first)
+        vars(self)["_mask"] = where
         require(type(self).checks, self)
 
     def _field_shape(self, name: str, first: Shape) -> Shape:

@@ -25,7 +25,8 @@ class Units(Pytree):
     def of(cls, data: Observation, covariates: ArrayLike | None, offset: ArrayLike | None) -> Self:
         """Convert the user's arguments, and broadcast them to the data."""
         if offset is not None:
-            offset = broadcast("offset", as_float("offset", offset, data.dtype), data.shape)
+            offset = as_float("offset", offset, data.dtype)
+            offset = broadcast("offset", offset, data.shape, beside=data._first)
         if covariates is None:
             return cls(data, None, offset)
         x = as_float("covariates", covariates, data.dtype)
@@ -40,7 +41,7 @@ class Units(Pytree):
             raise ValueError(
                 f"`covariates` has {x.shape[-1]} columns; the limit is {MAX_COVARIATES}."
             )
-        x = broadcast("covariates", x, (*data.shape, x.shape[-1]), remedy)
+        x = broadcast("covariates", x, (*data.shape, x.shape[-1]), remedy, beside=data._first)
         return cls(data, x if x.shape[-1] else None, offset)
 
     def checks(self) -> list[Check]:
