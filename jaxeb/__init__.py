@@ -14,8 +14,12 @@ from jaxeb.observations.normal import Normal
 from jaxeb.observations.poisson import Poisson
 from jaxeb.observations.sample_variance import SampleVariance
 from jaxeb.priors.base import Prior
+from jaxeb.priors.beta import BetaPrior
+from jaxeb.priors.gamma import GammaPrior
+from jaxeb.priors.inverse_gamma import InverseGammaPrior
 from jaxeb.priors.normal import NormalPrior
 from jaxeb.rules.heterogeneity import heterogeneity
+from jaxeb.rules.moderated_t import moderated_t
 from jaxeb.rules.stein import baranchik, hudson_berger, james_stein, morris_minimax
 from jaxeb.rules.strawderman import (
     baranchik_r,
@@ -25,9 +29,12 @@ from jaxeb.rules.strawderman import (
 )
 
 __all__ = [
+    "BetaPrior",
     "Binomial",
     "Evaluation",
     "Fit",
+    "GammaPrior",
+    "InverseGammaPrior",
     "Normal",
     "NormalPrior",
     "Observation",
@@ -45,6 +52,7 @@ __all__ = [
     "hudson_berger",
     "implied_variance",
     "james_stein",
+    "moderated_t",
     "morris_minimax",
     "strawderman",
     "strawderman_properties",

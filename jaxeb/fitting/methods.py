@@ -24,33 +24,54 @@ class Estimate(NamedTuple):
     """What a method learned. A plug-in method gives the peak alone.
 
     Attributes:
-        finite_mean: Whether the spread's posterior has a finite mean.
+        finite_variance: Whether an unobserved unit's variance is finite.
     """
 
     status: Array
     peak: Node
     nodes: Node | None = None
     weights: Array | None = None
-    finite_mean: Array | None = None
+    finite_variance: Array | None = None
 
 
-def plug_in(
-    likelihood: Likelihood, spread: Array, too_few: Array, converged: Array | bool
-) -> Estimate:
-    """Take `spread` as the truth. With too few units, take the limit of no pooling."""
-    status = jnp.select(
+def _status(spread: Array, too_few: Array, converged: Array | bool) -> Array:
+    return jnp.select(
         [too_few, ~(converged & jnp.isfinite(spread)), spread == 0],
         [Status.TOO_FEW_UNITS, Status.NOT_CONVERGED, Status.BOUNDARY],
         Status.OK,
-    )
-    spread = jnp.where(too_few, likelihood.largest_spread, spread)
-    return Estimate(status.astype(jnp.int32), likelihood.node(spread))
+    ).astype(jnp.int32)
+
+
+def _plug_in(
+    likelihood: Likelihood, spread: Array, too_few: Array, converged: Array | bool, restricted: bool
+) -> Estimate:
+    """Take `spread` as the truth."""
+    peak = likelihood.node(jnp.where(too_few, likelihood.unpooled_spread, spread), restricted)
+    return Estimate(_status(spread, too_few, converged), peak)
+
+
+def with_known_spread(
+    likelihood: Likelihood, spread: Array, method: str, pooled: Array
+) -> Estimate:
+    """Learn only the coefficients."""
+    spread = jnp.where(pooled, spread, likelihood.unpooled_spread)
+    status = _status(jnp.ones_like(spread), likelihood.residual_df < 0, True)
+    if method == "moments":
+        return Estimate(status, likelihood.moment_node(spread))
+    if method != "bayes":
+        return Estimate(status, likelihood.node(spread, restricted=False))
+    node, _ = likelihood.integrated(spread, None)
+    if node.points is None:
+        return Estimate(status, node)
+    table = jax.tree.map(lambda x: x[None], (node, jnp.ones_like(spread)))
+    finite = likelihood.finite_variance(jnp.array(True), spread)
+    return Estimate(status, node._replace(points=None), *table, finite)
 
 
 def _maximum_likelihood(likelihood: Likelihood, options: Options, restricted: bool) -> Estimate:
     objective, too_few = ProfileLikelihood(likelihood, restricted), likelihood.residual_df < 1
     x, peaks = objective.peak(options.optimizer, too_few)
-    return plug_in(likelihood, objective.spread(x), too_few, peaks.best.converged)
+    return _plug_in(likelihood, objective.spread(x), too_few, peaks.best.converged, restricted)
 
 
 def spread_with_pearson(likelihood: Likelihood, target: Array) -> Array:
@@ -81,23 +102,27 @@ def _pearson_excess(x: Array, inputs: tuple[Likelihood, Array]) -> Array:
 
 def _paule_mandel(likelihood: Likelihood, options: Options) -> Estimate:
     spread = spread_with_pearson(likelihood, jnp.maximum(likelihood.residual_df, 1))
-    return plug_in(likelihood, spread, likelihood.residual_df < 1, True)
+    return _plug_in(likelihood, spread, likelihood.residual_df < 1, True, restricted=False)
 
 
 def _moments(likelihood: Likelihood, options: Options) -> Estimate:
-    spread = likelihood.moment_estimate()
-    return plug_in(likelihood, jnp.where(spread <= 0, 0, spread), likelihood.residual_df < 1, True)
+    node = likelihood.moment_node(None)
+    return Estimate(_status(node.spread, likelihood.residual_df < 1, True), node)
 
 
-def _improper(posterior: SpreadPosterior) -> Array:
-    return (posterior.tail_slope() > -_SLOPE_ROUNDING) | (posterior.likelihood.residual_df < 0)
+def _too_few(posterior: SpreadPosterior) -> Array:
+    """Whether the posterior is improper, or would be mostly the default hyperprior."""
+    needed = 3 if posterior.hyperprior is None else 0
+    return (posterior.tail_slope() > -_SLOPE_ROUNDING) | (posterior.likelihood.residual_df < needed)
 
 
 def _adjusted_density(likelihood: Likelihood, options: Options) -> Estimate:
     posterior = SpreadPosterior.of(likelihood, options.hyperprior)
-    too_few = _improper(posterior)
+    too_few = _too_few(posterior)
     x, peaks = posterior.peak(options.optimizer, too_few)
-    estimate = plug_in(likelihood, posterior.spread(x), too_few, peaks.best.converged)
+    estimate = _plug_in(
+        posterior.likelihood, posterior.spread(x), too_few, peaks.best.converged, True
+    )
     _, bend = jax.jvp(posterior.slope, (x,), (jnp.ones_like(x),))
     information = jnp.where(too_few, 1, -bend)
     return estimate._replace(peak=estimate.peak._replace(information=information))
@@ -105,13 +130,14 @@ def _adjusted_density(likelihood: Likelihood, options: Options) -> Estimate:
 
 def _bayes(likelihood: Likelihood, options: Options) -> Estimate:
     posterior = SpreadPosterior.of(likelihood, options.hyperprior)
-    too_few = _improper(posterior)
+    too_few = _too_few(posterior)
     x, peaks = posterior.peak(options.optimizer, too_few, depth=quadrature.rival_depth(posterior))
     capacity = quadrature.capacity(posterior, options.units)
     nodes, weights, covered = quadrature.integrate(posterior, peaks, capacity, too_few)
-    estimate = plug_in(likelihood, posterior.spread(x), too_few, peaks.best.converged & covered)
-    finite_mean = posterior.bounded | (posterior.tail_slope() < -1 - _SLOPE_ROUNDING)
-    return estimate._replace(nodes=nodes, weights=weights, finite_mean=finite_mean)
+    converged = peaks.best.converged & covered
+    status, peak, *_ = _plug_in(posterior.likelihood, posterior.spread(x), too_few, converged, True)
+    spread_has_mean = posterior.bounded | (posterior.tail_slope() < -1 - _SLOPE_ROUNDING)
+    return Estimate(status, peak, nodes, weights, likelihood.finite_variance(spread_has_mean, None))
 
 
 METHODS: dict[str, Callable[[Likelihood, Options], Estimate]] = {
@@ -121,4 +147,5 @@ METHODS: dict[str, Callable[[Likelihood, Options], Estimate]] = {
     "ml": partial(_maximum_likelihood, restricted=False),
     "pm": _paule_mandel,
     "dl": _moments,
+    "moments": _moments,
 }

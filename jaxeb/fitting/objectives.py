@@ -80,7 +80,7 @@ class ProfileLikelihood(Objective):
     def ranges(self) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
         last = jnp.log(self.likelihood.ceiling) - jnp.log(self.likelihood.floor)
         zero = jnp.zeros_like(last)
-        return (zero, last), (zero, last + 1)
+        return (zero, last), (zero, last + 14)
 
 
 class SpreadPosterior(Objective):
@@ -101,10 +101,9 @@ class SpreadPosterior(Objective):
     @classmethod
     def of(cls, likelihood: Likelihood, hyperprior: Hyperprior | None) -> Self:
         """Find where the hyperprior is positive."""
-        posterior = cls(likelihood, hyperprior)
         if hyperprior is None:
-            return posterior
-        constant = lax.stop_gradient(posterior)
+            return cls(likelihood.with_own_hyperprior(), None)
+        constant = lax.stop_gradient(cls(likelihood, hyperprior))
         lowest, highest = constant.ranges()[1]
         alive = jax.vmap(lambda x: constant.log_prior(x) > -jnp.inf)
         knots = jnp.linspace(lowest, highest, 1024)

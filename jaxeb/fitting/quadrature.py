@@ -17,10 +17,9 @@ from jaxeb.numerics.loops import batch_max, select, tabulated, write_row
 from jaxeb.numerics.peaks import Peaks
 from jaxeb.priors.conjugate import Node
 
-# Depths below the peak, in log density. The bulk gets evenly spaced nodes. The tails are followed
+# Where the log density is within this of its peak, nodes are evenly spaced. The tails are followed
 # much further, because a tiny tail probability of θ can come from an unlikely spread.
 _BULK_DEPTH = 9.0
-_TAIL_DEPTH = 50.0
 
 # Steps in float32, tuned against dense grids. float64 takes shorter ones.
 _STEP_IN_SDS = 1.15
@@ -44,13 +43,15 @@ class _Grid(NamedTuple):
         softplus = jax.nn.softplus(jnp.maximum(v, -30))
         u = bend * softplus
         log_fraction = jnp.log(-jnp.expm1(-u))
-        log_slope = jnp.log(-jnp.expm1(-softplus) * jnp.cosh(stretched)) - log_fraction
+        log_slope = jnp.log(-jnp.expm1(-softplus) * jnp.cosh(stretched) * self.step) - log_fraction
         return self.log_floor + u + log_fraction + jnp.minimum(v + 30, 0), log_slope, u / self.step
 
 
 def capacity(posterior: SpreadPosterior, units: int) -> int:
     """The most nodes that a dataset may use. Most need half as many, or fewer."""
-    nodes = max(48, min(units, 192))  # a larger table costs little beside many units
+    nodes = max(
+        posterior.likelihood.nodes_needed, min(units, 192)
+    )  # a larger table costs little beside many units
     nodes *= posterior.likelihood.floor.dtype.itemsize // 4
     return nodes if posterior.hyperprior is None else 2 * nodes
 
@@ -95,40 +96,31 @@ def _lay_out(posterior: SpreadPosterior, peaks: Peaks, capacity: int) -> tuple[_
     return _Grid(log_floor, to_u(low) + half, step, even_positions), low, high
 
 
+@jax.jit  # traced once, for its shapes and for the loop
 def _evaluate(posterior: SpreadPosterior, peak: tuple[Array, Node], x: Array) -> tuple[Node, Array]:
     """The node at x, and the log density there relative to the peak's."""
     inside = jnp.clip(x, *lax.stop_gradient(posterior.ranges()[1]))
-    node = posterior.likelihood.node(posterior.spread(inside))
+    node, density = posterior.likelihood.integrated(posterior.spread(inside), peak[1])
     # A user's hyperprior may be −inf, with no derivative, where it vanishes.
     alive = lax.stop_gradient(posterior).log_prior(inside) > -jnp.inf
-    log_prior = posterior.log_prior(jnp.where(alive, inside, peak[0])) - posterior.log_prior(
-        peak[0]
-    )
-    density = posterior.likelihood.log_ratio(node, peak[1]) + log_prior
-    beyond = posterior.tail_slope() * jnp.maximum(
-        x - inside, 0
-    ) + posterior.head_slope() * jnp.minimum(x - inside, 0)
-    return node, jnp.where(alive, density + beyond, -jnp.inf)
+    density += posterior.log_prior(jnp.where(alive, inside, peak[0])) - posterior.log_prior(peak[0])
+    # Outside the working range, the density is a power of the spread.
+    density += (x - inside) * jnp.where(x > inside, posterior.tail_slope(), posterior.head_slope())
+    return node, jnp.where(alive, density, -jnp.inf)
 
 
 def _row(inputs: tuple[SpreadPosterior, Any, Array, Array], j: Array) -> tuple[Node, Array]:
-    posterior, peak, log_spreads, log_slopes = inputs
-    node, density = _evaluate(posterior, peak, log_spreads[j])
-    return node, density + log_slopes[j]
+    posterior, peak, places, log_widths = inputs
+    node, density = _evaluate(posterior, peak, places[j])
+    return node, density + log_widths[j]
 
 
 class _Front(NamedTuple):
-    """The outermost node so far on one side. An urgency of −inf means that the side is spent."""
+    """The outermost node so far on one side, and how much the next is wanted: −inf if it isn't."""
 
     position: Array
     log_weight: Array
-    urgency: Array
-
-
-def _priority(front: _Front) -> Array:
-    return jnp.where(
-        front.urgency > -_TAIL_DEPTH, jnp.maximum(front.log_weight, front.urgency), -jnp.inf
-    )
+    priority: Array
 
 
 def integrate(
@@ -138,45 +130,52 @@ def integrate(
 
     The nodes' places are constants; their coefficients and weights are differentiable.
     """
-    peak = peaks.best.x, posterior.likelihood.node(posterior.spread(peaks.best.x))
-    constant, constant_peak = lax.stop_gradient((posterior, peak))
-    grid, low, high = _lay_out(constant, peaks, capacity)
+    likelihood = posterior.likelihood
+    peak = peaks.best.x, likelihood.node(posterior.spread(peaks.best.x), restricted=True)
+    constant = lax.stop_gradient((posterior, peak))
+    grid, low, high = _lay_out(constant[0], peaks, capacity)
+    mass_depth = min(-0.9 * math.log(jnp.finfo(low.dtype).eps), likelihood.tail_depth)
 
     def unspent(fronts: tuple[_Front, _Front]) -> Array:
-        return jnp.maximum(fronts[0].urgency, fronts[1].urgency) > -_TAIL_DEPTH
+        return jnp.maximum(fronts[0].priority, fronts[1].priority) > -jnp.inf
 
     def add_node(state: tuple[Array, Array, tuple[_Front, _Front], Any]) -> Any:
         j, count, (lower, upper), table = state
-        active, upwards = unspent((lower, upper)), _priority(upper) >= _priority(lower)
+        active, upwards = unspent((lower, upper)), upper.priority >= lower.priority
         position = jnp.where(upwards, upper.position + 1, lower.position - 1)
-        x, log_slope, nearness = grid.place(position)
-        node, density = _evaluate(constant, constant_peak, x)
-        log_weight = density + log_slope + jnp.log(grid.step)
+        x, log_width, nearness = grid.place(position)
+        x = jnp.where(active, x, peaks.best.x)
+        node, density = _evaluate(*constant, x)
+        log_weight = jnp.where(active, density + log_width, -jnp.inf)
+
         # Next to a spread of 0 the posteriors have stopped changing, so only mass matters.
-        urgency = log_weight * jnp.where(nearness < 1e-3, _TAIL_DEPTH / _mass_depth(x), 1)
-        urgency = jnp.where(
-            jnp.where(upwards, x < high, x > low), jnp.maximum(urgency, -_BULK_DEPTH), urgency
-        )
-        front = _Front(position, log_weight, urgency)
+        wanted = log_weight > -jnp.where(nearness < 1e-3, mass_depth, likelihood.tail_depth)
+        in_bulk = jnp.where(upwards, x < high, x > low)
+        priority = jnp.where(wanted, log_weight, -jnp.inf)
+        priority = jnp.where(in_bulk, jnp.maximum(priority, -_BULK_DEPTH), priority)
+        front = _Front(position, log_weight, priority)
         fronts = select(active & ~upwards, front, lower), select(active & upwards, front, upper)
-        row = select(active, (node, log_weight), (constant_peak[1], -jnp.inf))
-        table = write_row(table, j, (row, (x, log_weight - density)))
-        return j + 1, count + active, fronts, table
+        return (
+            j + 1,
+            count + active,
+            fronts,
+            write_row(table, j, ((node, log_weight), (x, log_width))),
+        )
 
     zero = jnp.zeros_like(low)
     eager = jnp.where(skip, -jnp.inf, zero)
     fronts = _Front(zero, zero, eager), _Front(zero - 1, zero, eager + 1)
-    blank = ((constant_peak[1], zero - jnp.inf), (peaks.best.x, zero))
-    table = jax.tree.map(lambda x: jnp.broadcast_to(x, (capacity, *x.shape)), blank)
-    start = (jnp.int32(0), jnp.int32(0), fronts, table)
+    # Unused rows hold ones: harmless values, which get no weight.
+    shapes = jax.eval_shape(_evaluate, *constant, zero)[0]
+    blank = jax.tree.map(lambda x: jnp.ones((capacity, *x.shape), x.dtype), shapes)
+    column = lambda value: jnp.full(capacity, value, low.dtype)
+    table = ((blank, column(-jnp.inf)), (column(peaks.best.x), column(0)))
     more = lambda state: batch_max(unspent(state[2])) & (state[0] < capacity)
-    _, count, fronts, (rows, places) = lax.while_loop(more, add_node, start)
+    _, count, fronts, (rows, places) = lax.while_loop(
+        more, add_node, (jnp.int32(0), jnp.int32(0), fronts, table)
+    )
 
     nodes, log_weights = tabulated(_row, rows, (posterior, peak, *places), count)
     log_weights = jnp.where(skip & (jnp.arange(capacity) == 0), 0, log_weights)
     left_out = jnp.maximum(fronts[0].log_weight, fronts[1].log_weight) - jnp.max(rows[1])
     return nodes, jax.nn.softmax(log_weights), skip | (left_out < -_BULK_DEPTH)
-
-
-def _mass_depth(x: Array) -> float:
-    return -0.9 * math.log(jnp.finfo(x.dtype).eps)

@@ -68,3 +68,13 @@ def orthogonalise(rows: Array, weights: Array) -> tuple[Array, Array]:
     start = (jnp.eye(size, dtype=rows.dtype), rows, jnp.ones(size, bool))
     transform, rest, _ = lax.fori_loop(0, size - 1, eliminate, start)
     return transform, jnp.sum(weights * rest**2, axis=-1)
+
+
+def solve(root: Array, vector: Array) -> Array:
+    """matrix⁻¹ · vector, given the matrix's `inverse_cholesky`."""
+    return matmul(root.T, matmul(root, vector))
+
+
+def log_diagonal(root: Array) -> Array:
+    """The log determinant of a triangular matrix."""
+    return jnp.sum(jnp.log(diagonal(root)))

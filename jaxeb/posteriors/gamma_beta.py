@@ -30,6 +30,15 @@ class LinkedShapes(Component):
     def mean_and_sd(self) -> tuple[Array, Array]:
         return self.mode, jnp.sqrt(self.moments()[1])
 
+    def log_density(self, x: Array) -> Array:
+        """The log density on the link's scale."""
+        return incomplete.log_density(self.sign * (x - self.mode), self.a, self.b)
+
+    def widened(self, extra: Array) -> "LinkedShapes":
+        """The same centre, with about `extra` more variance."""
+        factor = 1 / (1 + extra / self.moments()[1])
+        return self._replace(a=self.a * factor, b=None if self.b is None else self.b * factor)
+
     def tail_and_density(self, x: Array, side: Array | int) -> tuple[Array, Array, Array]:
         z = self.sign * (x - self.mode)
         tail, density, slope = incomplete.tail_and_density(z, self.a, self.b, self.sign * side)

@@ -21,6 +21,9 @@ class Prior(Pytree):
     observation: ClassVar[type[Observation]]
     """The kind of data that the prior suits."""
 
+    domain: ClassVar[str] = "real"
+    """The range of θ: "real", "positive" or "probability"."""
+
     methods: ClassVar[tuple[str, ...]]
     """The methods that can fit it, the default first."""
 

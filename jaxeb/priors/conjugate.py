@@ -5,17 +5,27 @@ A conjugate prior has a regression for its centre and one scalar *spread*. A met
 Spreads and coefficients are in working units, which the model converts to the user's.
 """
 
-from typing import ClassVar, Self
+from collections.abc import Callable
+from typing import ClassVar, Self, TypeAlias
 
 import jax.numpy as jnp
 from jax import Array
 
 from jaxeb.core.checks import Check
 from jaxeb.core.pytree import Pytree
+from jaxeb.numerics.cubature import Cubature
+from jaxeb.numerics.linalg import matmul
 from jaxeb.posteriors.base import Component, Distribution
 from jaxeb.posteriors.mixture import Family
 from jaxeb.priors.base import Prior
 from jaxeb.priors.regression import Design, Units
+
+
+class Points(Pytree):
+    """A cubature over the coefficients at one spread, and its points' posterior weights."""
+
+    rule: Cubature
+    weights: Array
 
 
 class Node(Pytree):
@@ -25,12 +35,30 @@ class Node(Pytree):
         coef: The working coefficients' estimate.
         coef_root: F, where FᵀF is their covariance.
         information: The precision of log spread, if a method counts its error approximately.
+        height: The likelihood's `value` here, if it was needed on the way.
+        points: Present where the coefficients' posterior is not normal.
+        step: In a node that stands for one of those points, its distance from `coef`.
+        blur: With `step`, the share of `coef_root` that fills the gaps between points.
     """
 
     spread: Array
     coef: Array
     coef_root: Array
     information: Array | None = None
+    height: Array | None = None
+    points: Points | None = None
+    step: Array | None = None
+    blur: Array | None = None
+
+    def at_point(self, point: Array) -> "Node":
+        """The node for one of the cubature's unscaled points."""
+        assert self.points is not None
+        step = matmul(self.coef_root.T, self.points.rule.place(point)[0])
+        return Node(self.spread, self.coef, self.coef_root, step=step, blur=self.points.rule.blur)
+
+
+Mix: TypeAlias = Callable[[Family], Distribution]
+"""Averages a family over whichever nodes a method chose."""
 
 
 class Posteriors(Family):
@@ -39,8 +67,8 @@ class Posteriors(Family):
     def at(self, node: Node) -> Component:
         raise NotImplementedError
 
-    def in_user_units(self, distribution: Distribution) -> Distribution:
-        """Map a distribution that was built from `at` to the scale of θ."""
+    def combine(self, mix: Mix) -> Distribution:
+        """The posterior of θ, in the user's units."""
         raise NotImplementedError
 
     def shrinkage(self, node: Node) -> Array:
@@ -85,6 +113,10 @@ class Model(Pytree):
         values = self.design.natural(self.scale * coef)
         return values + self.origin * (jnp.arange(len(values)) == 0)
 
+    def fields(self, natural: Array) -> dict[str, Array]:
+        """The result of `user_coefficients` as the prior's fields."""
+        return self.design.named(natural)
+
 
 class Likelihood(Pytree):
     """One dataset's marginal likelihood as a function of the spread.
@@ -104,6 +136,15 @@ class Likelihood(Pytree):
     ceiling: Array
     widest: Array
 
+    has_pivot: ClassVar[bool] = True
+    """Whether `pearson` is exactly chi-square at the true spread."""
+
+    tail_depth: ClassVar[float] = 50.0
+    """How far below its peak, in log density, to follow the spread's posterior."""
+
+    nodes_needed: ClassVar[int] = 48
+    """The most nodes that a small dataset needs for that, in float32."""
+
     @property
     def largest_spread(self) -> float:
         """Where the working range ends. Pooling has vanished well below it."""
@@ -114,7 +155,20 @@ class Likelihood(Pytree):
         """The power of a huge spread that the restricted likelihood is proportional to."""
         raise NotImplementedError
 
-    def node(self, spread: Array) -> Node:
+    @property
+    def unpooled_spread(self) -> float:
+        """The spread that stands in when there are too few units to learn one."""
+        return self.largest_spread
+
+    def with_own_hyperprior(self) -> Self:
+        """A copy whose restricted likelihood includes the family's default hyperprior."""
+        return self
+
+    def finite_variance(self, spread_has_mean: Array, spread: Array | None) -> Array:
+        """Whether an unobserved unit's variance is finite. `spread` is its value, if given."""
+        return spread_has_mean
+
+    def node(self, spread: Array, restricted: bool) -> Node:
         """The coefficients at `spread`."""
         raise NotImplementedError
 
@@ -126,21 +180,27 @@ class Likelihood(Pytree):
         """The derivative of `value` times `per`, which keeps it from overflowing."""
         raise NotImplementedError
 
-    def log_ratio(self, node: Node, reference: Node) -> Array:
-        """The difference in restricted `value`, accurate however many units there are."""
+    def integrated(self, spread: Array, reference: Node | None) -> tuple[Node, Array]:
+        """The coefficients' whole posterior, and the exact restricted log likelihood.
+
+        That is measured from the reference's, so it stays accurate however many units there are.
+        With no reference, this is the only node.
+        """
         raise NotImplementedError
 
     def pearson(self, spread: Array) -> Array:
         """The sum of squared standardised residuals. It falls as the spread grows."""
         raise NotImplementedError
 
-    def moment_estimate(self) -> Array:
-        """The family's closed-form estimate of the spread, which may be negative."""
+    def moment_node(self, spread: Array | None) -> Node:
+        """The family's closed-form estimates: of the spread too, unless it is given."""
         raise NotImplementedError
 
 
 class ConjugatePrior(Prior):
     """A prior with fields for its centre, `coef`, and a spread."""
+
+    coef: Array | None
 
     spread_name: ClassVar[str]
     field_ndim: ClassVar[dict[str, int]] = {"coef": 1}
@@ -169,7 +229,7 @@ class ConjugatePrior(Prior):
         ]
 
     def checks_on(self, units: Units) -> list[Check]:
-        return [self.design().rank_check(units)]
+        return [self.design().rank_check(units.instructive)]
 
     def estimates_anything(self, units: Units) -> bool:
         return self.spread is None or self.design().size(units) > 0

@@ -14,7 +14,7 @@ from jaxeb.observations.base import Observation
 from jaxeb.observations.normal import Normal
 from jaxeb.posteriors.base import Affine, Distribution
 from jaxeb.posteriors.normal import Gaussian
-from jaxeb.priors.conjugate import ConjugatePrior, Likelihood, Model, Node, Posteriors
+from jaxeb.priors.conjugate import ConjugatePrior, Likelihood, Mix, Model, Node, Posteriors
 from jaxeb.priors.normal_likelihood import (
     NormalLikelihood,
     finest_se,
@@ -153,8 +153,8 @@ class NormalPosteriors(Posteriors):
         mean, variance, by_coef, by_spread = self._terms(node)
         return Gaussian(mean, variance + jnp.sum(by_coef**2, axis=0) + by_spread**2)
 
-    def in_user_units(self, distribution: Distribution) -> Distribution:
-        return Affine(distribution, self.anchor, self.unit)
+    def combine(self, mix: Mix) -> Distribution:
+        return Affine(mix(self), self.anchor, self.unit)
 
     def shrinkage(self, node: Node) -> Array:
         return shares(self.variance, node.spread)[0]

@@ -5,7 +5,7 @@ from typing import NamedTuple, Self
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxeb.numerics.linalg import diagonal, inner_products, inverse_cholesky, matmul
+from jaxeb.numerics.linalg import inner_products, inverse_cholesky, log_diagonal, matmul, solve
 from jaxeb.numerics.loops import select
 from jaxeb.numerics.special import reciprocal
 from jaxeb.observations.normal import Normal
@@ -77,11 +77,11 @@ class NormalLikelihood(Likelihood):
         coef, residuals = jnp.zeros(size, gram.dtype), self.y
         # With covariates, a second round clears the rounding that huge weights would magnify.
         for _ in range(min(size, 2)):
-            change = matmul(root.T, matmul(root, inner_products(self.columns, weights * residuals)))
+            change = solve(root, inner_products(self.columns, weights * residuals))
             coef, residuals = coef + change, residuals - matmul(self.columns.T, change)
         return _Regression(unit, weights, root, coef, residuals)
 
-    def node(self, spread: Array) -> Node:
+    def node(self, spread: Array, restricted: bool) -> Node:
         fit = self._regress(spread)
         return Node(spread, fit.coef, fit.root * jnp.sqrt(fit.unit))
 
@@ -96,7 +96,7 @@ class NormalLikelihood(Likelihood):
     def value(self, spread: Array, restricted: bool) -> Array:
         total = jnp.where(self.variance < jnp.inf, self.variance + spread, 1)
         value = -0.5 * (jnp.sum(jnp.log(total)) + self.pearson(spread))
-        return value + _log_volume(self.node(spread)) if restricted else value
+        return value + log_diagonal(self.node(spread, True).coef_root) if restricted else value
 
     def score(self, spread: Array, per: Array, restricted: bool) -> Array:
         fit = self._regress(spread)
@@ -105,7 +105,11 @@ class NormalLikelihood(Likelihood):
             terms += fit.weights * jnp.sum(matmul(fit.root, self.columns) ** 2, axis=0)
         return 0.5 * self._total(fit.weights * terms) * (per / fit.unit)
 
-    def log_ratio(self, node: Node, reference: Node) -> Array:
+    def integrated(self, spread: Array, reference: Node | None) -> tuple[Node, Array]:
+        node = self.node(spread, True)
+        return node, self._log_ratio(node, reference or node)
+
+    def _log_ratio(self, node: Node, reference: Node) -> Array:
         # Every term is a difference in its own right, and all those in a sum have one sign.
         rising = node.spread >= reference.spread
         low, high = select(rising, (reference, node), (node, reference))
@@ -115,18 +119,22 @@ class NormalLikelihood(Likelihood):
         moved = matmul(self.columns.T, high.coef - low.coef)
         gain = (growth * residuals**2 + moved**2) * reciprocal(self.variance + high.spread)
         change = 0.5 * jnp.sum(jnp.where(self.variance < jnp.inf, gain, 0) - jnp.log1p(growth))
-        return jnp.where(rising, change, -change) + _log_volume(node) - _log_volume(reference)
+        return (
+            jnp.where(rising, change, -change)
+            + log_diagonal(node.coef_root)
+            - log_diagonal(reference.coef_root)
+        )
 
-    def moment_estimate(self) -> Array:
+    def moment_node(self, spread: Array | None) -> Node:
+        spread = self._moment_estimate() if spread is None else spread
+        return self.node(jnp.where(spread < 0, 0, spread), False)
+
+    def _moment_estimate(self) -> Array:
         """DerSimonian and Laird's estimate."""
         zero = jnp.zeros_like(self.floor)
         fit = self._regress(zero)
         trace = jnp.sum(fit.weights * _one_minus_leverage(fit, self.columns))
         return (self.pearson(zero) - self.residual_df) * fit.unit / jnp.where(trace > 0, trace, 1)
-
-
-def _log_volume(node: Node) -> Array:
-    return jnp.sum(jnp.log(diagonal(node.coef_root)))
 
 
 def _one_minus_leverage(fit: _Regression, columns: Array) -> Array:

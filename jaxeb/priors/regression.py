@@ -65,6 +65,11 @@ class Units(Pytree):
             located &= jnp.isfinite(self.covariates).all(axis=-1)
         return located if self.offset is None else located & jnp.isfinite(self.offset)
 
+    @property
+    def instructive(self) -> Self:
+        """A copy in which only the units that a prior is learned from are observed."""
+        return self._replace(data=self.data.only(self.data.instructive))
+
     def cleaned(self, valid: Array) -> Self:
         """A copy with no NaN to reach a gradient. If not `valid`, no unit is observed."""
         finite = lambda x: x if x is None else jnp.where(jnp.isfinite(x), x, 0)

@@ -1,0 +1,147 @@
+"""The beta prior for binomial probabilities."""
+
+from typing import ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxeb.core.arrays import ArrayLike
+from jaxeb.numerics.stirling import negative_binomial_kernel, poisson_constant, rising_derivatives
+from jaxeb.observations.base import Observation
+from jaxeb.observations.binomial import Binomial
+from jaxeb.posteriors.gamma_beta import LinkedShapes
+from jaxeb.priors.linked import LinkedPrior
+from jaxeb.priors.pairs import Pair, average
+
+
+def _shares(logit: Array) -> Array:
+    """p and 1 − p, stacked, and kept clear of 0."""
+    limit = -2 * jnp.log(jnp.finfo(logit.dtype).eps)
+    return jax.nn.sigmoid(jnp.clip(jnp.stack([logit, -logit]), -limit, limit))
+
+
+class BinomialBeta(Pair):
+    """The beta-binomial: two negative binomial counts, given their sum.
+
+    Attributes:
+        outcomes: The successes and the failures, stacked.
+        logit: The prior's centre at a shift of 0.
+    """
+
+    outcomes: Array
+    trials: Array
+    logit: Array
+    typical_logit: Array
+
+    bounded = True
+
+    @classmethod
+    def of(cls, data: Binomial, centre: Array) -> Self:
+        outcomes = jnp.where(data.observed, jnp.stack([data.successes, data.failures]), 0)
+        trials = jnp.where(data.observed, data.trials, 0)
+        return cls(outcomes, trials, centre, average(centre, data.observed))
+
+    @staticmethod
+    def prior_shapes(centre: Array, spread: Array) -> LinkedShapes:
+        return LinkedShapes(centre, *(_shares(centre) / spread))
+
+    def change(self, shift: Array, move: Array, spread: Array) -> Array:
+        shares = _shares(self.logit + shift + move)
+        both = negative_binomial_kernel(self.outcomes, self.trials * shares, spread / shares)
+        return both[0] + both[1]
+
+    def log_marginal(self, shift: Array, spread: Array) -> Array:
+        total = negative_binomial_kernel(self.trials, self.trials, spread)
+        return self.change(shift, jnp.zeros_like(spread), spread) - total
+
+    def constant(self, data: Binomial) -> Array:
+        return jnp.sum(poisson_constant(self.outcomes), axis=0) - poisson_constant(self.trials)
+
+    def derivatives(self, shift: Array, spread: Array) -> tuple[Array, Array]:
+        shares = p, q = _shares(self.logit + shift)
+        first, second = rising_derivatives(self.outcomes, spread / shares)
+        score = q * first[0] - p * first[1]
+        return score, q * q * second[0] + p * p * second[1] + (p - q) * score
+
+    def link_variance(self, shift: Array, spread: Array) -> Array:
+        p, q = _shares(self.logit + shift)
+        return spread / (p * q)
+
+    def finest_spread(self, shift: Array) -> Array:
+        p, q = _shares(self.typical_logit + jnp.mean(shift))
+        return jnp.minimum(1 / jnp.max(self.trials, initial=1), p * q)
+
+    def extreme(self) -> Array:
+        successes, failures = jnp.sum(self.outcomes, axis=-1)
+        return jnp.where(successes > 0, failures == 0, -1).astype(successes.dtype)
+
+    def tail_power(self, coefficients: int) -> Array:
+        return -jnp.sum(jnp.min(self.outcomes, axis=0) > 0, dtype=self.trials.dtype)
+
+    def log_spread_prior(self, typical: Array, spread: Array) -> Array:
+        """(1 + ψ)⁻² on ψ = 1/a + 1/b, the gamma prior's dispersion when events are rare."""
+        p, q = _shares(self.typical_logit + typical)
+        return jnp.log(p * q) - 2 * jnp.log(p * q + spread)
+
+    def log_centre_prior(self, typical: Array) -> Array:
+        """Beta(½, ½) on the mean."""
+        logit = self.typical_logit + typical
+        return logit / 2 - jax.nn.softplus(logit)
+
+    def _posterior(self, shift: Array, spread: Array) -> Array:
+        """The posterior's shapes, times the spread."""
+        logit = self.logit + shift
+        return jax.nn.sigmoid(jnp.stack([logit, -logit])) + self.outcomes * spread
+
+    def moments(self, shift: Array, spread: Array, anchor: Array) -> tuple[Array, Array]:
+        p, q = self._posterior(shift, spread) * self.shrinkage(shift, spread)
+        return p / anchor, p / anchor * q * (spread / (1 + (self.trials + 1) * spread) / anchor)
+
+    def unit(self, anchor: Array) -> Array:
+        return jnp.ones_like(anchor)
+
+    def summaries(self, mean: Array, sd: Array, anchor: Array) -> tuple[Array, Array]:
+        return jnp.clip(mean * anchor, 0, 1), sd * anchor
+
+    def shapes(self, shift: Array, spread: Array, anchor: Array) -> LinkedShapes:
+        a, b = _shares(self.logit + shift) / spread + self.outcomes
+        return LinkedShapes(jnp.log(a / b), a, b)
+
+    def shrinkage(self, shift: Array, spread: Array) -> Array:
+        return 1 / (1 + self.trials * spread)
+
+
+class BetaPrior(LinkedPrior):
+    """θᵢ ~ Beta with logit mean logit(`mean`) + covariatesᵢ · coef + offsetᵢ, for `Binomial` data.
+
+    A field left as `None` is estimated. A given field is fixed, and has one value per dataset.
+
+    Args:
+        mean: The probability where the covariates and offset are 0.
+        dispersion: 1/(a + b), for Beta(a, b). 0 pools the units completely.
+        coef: One coefficient per covariate, on the logit scale.
+
+    Example:
+        >>> import jaxeb as eb
+        >>> data = eb.Binomial([0, 4], trials=4)
+        >>> print(eb.fit(data, eb.BetaPrior(mean=0.5, dispersion=0.25)).mean)
+        [0.25 0.75]
+    """
+
+    mean: Array | None
+    dispersion: Array | None
+    coef: Array | None
+
+    observation: ClassVar[type[Observation]] = Binomial
+    domain: ClassVar[str] = "probability"
+    pair: ClassVar[type[Pair]] = BinomialBeta
+
+    def __init__(
+        self,
+        *,
+        mean: ArrayLike | None = None,
+        dispersion: ArrayLike | None = None,
+        coef: ArrayLike | None = None,
+    ) -> None:
+        self._store(mean=mean, dispersion=dispersion, coef=coef)

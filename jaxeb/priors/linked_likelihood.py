@@ -1,0 +1,268 @@
+"""The marginal likelihood of a `Pair`: a generalised linear model at each spread."""
+
+from typing import Any, ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxeb.core.pytree import static
+from jaxeb.numerics.cubature import Cubature
+from jaxeb.numerics.linalg import inner_products, inverse_cholesky, log_diagonal, matmul, solve
+from jaxeb.numerics.loops import read_row, select, sum_first
+from jaxeb.posteriors.links import FAR
+from jaxeb.priors.conjugate import Likelihood, Model, Node, Points
+from jaxeb.priors.pairs import Pair, average
+
+_MAX_STEPS = 100
+
+
+class LinkedLikelihood(Likelihood):
+    """The coefficients have no closed form, so Newton's method finds them at each spread.
+
+    `value` integrates them out by Laplace's method, which is enough to find the peak. The nodes'
+    weights come from a cubature, because with few events their posterior is far from normal.
+
+    Attributes:
+        mean_row: The columns' averages: the coefficients' effect on the typical unit.
+        slope_precision: The precision of the coefficients' normal prior.
+        start: Where Newton's method begins.
+    """
+
+    pair: Pair
+    columns: Array
+    observed: Array
+    mean_row: Array
+    slope_precision: Array
+    start: Array
+    own_hyperprior: bool = static(default=False)
+
+    has_pivot: ClassVar[bool] = False
+    tail_depth: ClassVar[float] = 22.0
+    nodes_needed: ClassVar[int] = 36
+
+    @classmethod
+    def of(
+        cls, model: Model, pair: Pair, columns: Array, observed: Array, rough: tuple[Array, Array]
+    ) -> Self:
+        """`rough` holds approximate shifts and their weights."""
+        columns = jnp.where(observed, columns, 0) if model.design.basis is not None else columns
+        count = jnp.sum(observed, dtype=columns.dtype)
+        mean_row = average(columns, observed)
+        centred = jnp.where(
+            observed, columns - mean_row[:, None] * (model.design.intercept is None), 0
+        )
+        precision = inner_products(centred, centred) / jnp.maximum(count, 1) / pair.slope_sd**2
+        one = jnp.ones_like(count)
+        draft = cls(
+            model,
+            count - len(columns),
+            one,
+            5 * one,
+            one,
+            pair,
+            columns,
+            observed,
+            mean_row,
+            precision,
+            mean_row,
+        )
+
+        constant = lax.stop_gradient(draft)
+        start = solve(
+            constant._root(rough[1], 0), inner_products(constant.columns, rough[1] * rough[0])
+        )
+        start = _newton(constant._replace(start=start), 0.1 * one, True)
+        floor = constant.pair.finest_spread(matmul(constant.columns.T, start))
+        return draft._replace(start=start, floor=floor)
+
+    def with_own_hyperprior(self) -> Self:
+        return self._replace(own_hyperprior=True)
+
+    @property
+    def tail_power(self) -> Array:
+        power = self.pair.tail_power(len(self.columns))
+        return power + self.pair.hyperprior_power if self.own_hyperprior else power
+
+    @property
+    def unpooled_spread(self) -> float:
+        return 1.0
+
+    def finite_variance(self, spread_has_mean: Array, spread: Array | None) -> Array:
+        if self.pair.bounded or not len(self.columns):
+            return spread_has_mean | self.pair.bounded
+        # The centre's posterior has a tail of power −k/spread, so a large spread gives no moments.
+        return jnp.array(False) if spread is None else self.residual_df > 4 * spread
+
+    def _log_prior_of_typical(self, typical: Array, spread: Array) -> Array:
+        density = jnp.zeros_like(typical)
+        if self.model.design.intercept is None:
+            density += self.pair.log_centre_prior(typical)
+        return (
+            density + self.pair.log_spread_prior(typical, spread)
+            if self.own_hyperprior
+            else density
+        )
+
+    def _log_prior(self, coef: Array, spread: Array) -> Array:
+        slopes = -0.5 * jnp.sum(coef * matmul(self.slope_precision, coef))
+        return slopes + self._log_prior_of_typical(jnp.sum(self.mean_row * coef), spread)
+
+    def _root(self, weights: Array, extra: Array | int) -> Array:
+        gram = inner_products(self.columns * weights, self.columns) + extra
+        ridge = jnp.where(self.residual_df < 0, 1, 1e-12).astype(gram.dtype)
+        return inverse_cholesky(gram + ridge * jnp.eye(len(gram), dtype=gram.dtype))
+
+    def _derivatives(
+        self, coef: Array, spread: Array, restricted: bool
+    ) -> tuple[Array, Array, Array]:
+        """The gradient in the coefficients; the units' weights; and the prior's curvature."""
+        scores, weights = self.pair.derivatives(matmul(self.columns.T, coef), spread)
+        gradient = inner_products(self.columns, scores)
+        if not restricted:
+            return gradient, weights, jnp.zeros_like(self.slope_precision)
+        slope, bend = jax.value_and_grad(jax.grad(self._log_prior_of_typical))(
+            jnp.sum(self.mean_row * coef), spread
+        )
+        gradient += slope * self.mean_row - matmul(self.slope_precision, coef)
+        return (
+            gradient,
+            weights,
+            self.slope_precision - bend * self.mean_row * self.mean_row[:, None],
+        )
+
+    def _system(self, coef: Array, spread: Array, restricted: bool) -> tuple[Array, Array]:
+        """The gradient, and the inverse Cholesky factor of minus the Hessian."""
+        gradient, weights, extra = self._derivatives(coef, spread, restricted)
+        return gradient, self._root(weights, extra)
+
+    def _fit(self, spread: Array, restricted: bool) -> Node:
+        coef = _mode(self, spread, restricted)
+        root = self._system(coef, spread, restricted)[1]
+        height = jnp.sum(self.pair.log_marginal(matmul(self.columns.T, coef), spread))
+        if restricted:
+            height += self._log_prior(coef, spread) + log_diagonal(root)
+        return Node(spread, coef, root, height=height)
+
+    def value(self, spread: Array, restricted: bool) -> Array:
+        return self._fit(spread, restricted).height  # type: ignore[return-value]
+
+    def score(self, spread: Array, per: Array, restricted: bool) -> Array:
+        if restricted:
+            return jax.jvp(lambda x: self.value(x, True), (spread,), (per,))[1]
+        shift = matmul(self.columns.T, _mode(self, spread, False))
+        return jnp.sum(jax.jvp(lambda x: self.pair.log_marginal(shift, x), (spread,), (per,))[1])
+
+    def node(self, spread: Array, restricted: bool) -> Node:
+        node = self._fit(spread, restricted)
+        if restricted or self.model.design.intercept is not None:
+            return node
+        # With no events at all, the maximum is at the very end of the link's scale.
+        extreme = self.pair.extreme()
+        end = jnp.where(extreme == 0, 0, extreme * FAR) * self._unit_intercept()
+        return node._replace(coef=jnp.where(extreme == 0, node.coef, end))
+
+    def _unit_intercept(self) -> Array:
+        """The coefficients that shift every unit by 1."""
+        ones = self.observed.astype(self.columns.dtype)
+        return lax.stop_gradient(solve(self._root(ones, 0), inner_products(self.columns, ones)))
+
+    def integrated(self, spread: Array, reference: Node | None) -> tuple[Node, Array]:
+        node = self._fit(spread, True)
+        gain = jnp.zeros_like(spread) if reference is None else node.height - reference.height  # type: ignore[operator]
+        node = node._replace(height=None)
+        if not len(self.columns):
+            return node, gain
+        rule = self._cubature(node, fine=reference is None)
+        count, capacity = rule.count, len(rule.points)
+        logs = sum_first(_at_point, capacity, (self, node, rule), count)
+        if not rule.is_lattice:
+            # In many dimensions a few points could take all the weight. Flatten them if so.
+            centre = jnp.mean(logs)
+            logs = centre + (logs - centre) / jnp.sqrt(jnp.maximum(jnp.var(logs), 1))
+        logs -= self._relative(node, jnp.zeros_like(node.coef), rule.fine)
+        logs = jnp.where(jnp.arange(capacity) < count, logs, -jnp.inf)
+        weights = jnp.exp(jnp.minimum(logs, 50))
+        total = jnp.sum(weights)
+        return node._replace(points=Points(rule, weights / total)), gain + jnp.log(total)
+
+    def _cubature(self, node: Node, fine: bool) -> Cubature:
+        effects = matmul(node.coef_root, self.columns)
+        sd = jnp.sqrt(average(effects**2, self.observed) + 1e-30)
+        variances = self.pair.link_variance(matmul(self.columns.T, node.coef), node.spread)
+        width = jnp.sqrt(average(jnp.minimum(variances, 1e6), self.observed) + 1e-30)
+        # Steps may grow where the prior's own width blurs them, up to the scale of the link's bend.
+        step = jnp.minimum(jnp.clip(2 * width / sd, 0.8, 1.3), jnp.maximum(width / 2, 0.55) / sd)
+        return Cubature(step, 4 + 5 * sd + fine, fine)
+
+    def _relative(self, node: Node, step: Array, smooth: bool) -> Array:
+        """The log posterior density a `step` from the node's coefficients, up to a constant."""
+        shift = matmul(self.columns.T, node.coef)
+        move = step[0] if self.model.design.basis is None else matmul(self.columns.T, step)
+        # `change` is the faster, but has no derivative at a spread of 0, which may be given.
+        change = Pair.change if smooth else type(self.pair).change
+        terms = change(self.pair, shift, move, node.spread)
+        return jnp.sum(terms) + self._log_prior(node.coef + step, node.spread)
+
+    def moment_node(self, spread: Array | None) -> Node:
+        """Smyth's (2004) estimates, from the mean and variance of the logarithms."""
+        estimates, noise = self.pair.log_moments()
+        ones = self.observed.astype(estimates.dtype)
+        root = self._root(ones, 0)
+        coef = solve(root, inner_products(self.columns, ones * estimates))
+        squares = jnp.sum(ones * (estimates - matmul(self.columns.T, coef)) ** 2)
+        variance = squares / jnp.maximum(self.residual_df, 1)
+        if spread is None:
+            spread = self.pair.matched_spread(variance - average(noise, self.observed))
+        if self.model.design.intercept is None:
+            coef -= self.pair.link_bias(spread) * self._unit_intercept()
+        if self.model.design.basis is None and len(coef):
+            coef = select(spread > 0, coef, self.pair.pooled_shift()[None])
+        return Node(spread, coef, root * jnp.sqrt(variance + 1e-30))
+
+
+def _at_point(inputs: tuple[LinkedLikelihood, Node, Cubature], j: Array) -> Array:
+    """Point j's log weight, in its own slot of a row of zeros."""
+    likelihood, node, rule = inputs
+    z, volume = rule.place(read_row(jnp.asarray(rule.points, node.coef.dtype), j))
+    value = likelihood._relative(node, matmul(node.coef_root.T, z), rule.fine) + volume
+    return jnp.where(jnp.arange(len(rule.points)) == j, value, 0)
+
+
+def _newton(likelihood: LinkedLikelihood, spread: Array, restricted: bool) -> Array:
+    """The coefficients' maximum. Steps are damped as suits a log or logit link."""
+    eps = jnp.finfo(spread.dtype).eps
+
+    def improve(state: tuple[Array, Array, int]) -> tuple[Array, Array, int]:
+        coef, _, count = state
+        gradient, weights, extra = likelihood._derivatives(coef, spread, restricted)
+        root = likelihood._root(weights, extra)
+        if likelihood.pair.bounded:  # such a likelihood need not be concave
+            cautious = likelihood._root(jnp.abs(weights), likelihood.slope_precision * restricted)
+            root = select(jnp.isfinite(jnp.sum(root)), root, cautious)
+        step = solve(root, gradient)
+        moves = (
+            step if likelihood.model.design.basis is None else matmul(likelihood.columns.T, step)
+        )
+        longest, promised = jnp.max(jnp.abs(moves)), jnp.sum(gradient * step)
+        damping = jnp.where(longest > 0.5, (0.5 + 0.5 * jnp.log(2 * longest)) / longest, 1)
+        close = (longest**2 < eps**0.6) & (
+            (longest**2 * promised < eps**0.6) | (longest < eps**0.75)
+        )
+        return coef + damping * step, close | ~(promised > eps**1.5), count + 1
+
+    if not len(likelihood.columns):
+        return likelihood.start
+    state = (likelihood.start, jnp.array(False), 0)
+    return lax.while_loop(lambda s: ~s[1] & (s[2] < _MAX_STEPS), improve, state)[0]
+
+
+_mode = jax.custom_jvp(_newton, nondiff_argnums=(2,))
+
+
+@_mode.defjvp
+def _mode_jvp(restricted: bool, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    coef = _mode(*primals, restricted)  # recursion supplies higher derivatives
+    system = lambda likelihood, spread: likelihood._system(coef, spread, restricted)
+    _, push, root = jax.jvp(system, primals, tangents, has_aux=True)
+    return coef, solve(root, push)

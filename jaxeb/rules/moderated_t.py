@@ -1,0 +1,105 @@
+"""t tests whose variances borrow strength from each other."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxeb.core.arrays import ArrayLike, as_float, broadcast
+from jaxeb.core.batching import over_datasets
+from jaxeb.core.checks import Check, passes, require
+from jaxeb.core.status import Status
+from jaxeb.fitting.fit import fit
+from jaxeb.numerics import incomplete
+from jaxeb.numerics.special import reciprocal
+from jaxeb.observations.sample_variance import SampleVariance
+from jaxeb.priors.inverse_gamma import InverseGammaPrior
+
+
+class ModeratedT(NamedTuple):
+    """Per unit: the statistic, its degrees of freedom, its two-sided p-value and its variance."""
+
+    t: Array
+    df: Array
+    p_value: Array
+    s2_post: Array
+
+
+def moderated_t(
+    estimate: ArrayLike,
+    variances: SampleVariance,
+    *,
+    unscaled_se: ArrayLike,
+    covariates: ArrayLike | None = None,
+) -> ModeratedT:
+    """Smyth's (2004) moderated t test of each estimate against 0, as limma's `eBayes` does it.
+
+    Args:
+        estimate: Each unit's effect. A masked unit gets t = 0 and a p-value of 1.
+        variances: The residual variances and their degrees of freedom.
+        unscaled_se: The standard error that the estimate would have if the variance were 1.
+        covariates: What the variances' prior depends on, such as average expression.
+
+    Example:
+        >>> import jaxeb as eb
+        >>> variances = eb.SampleVariance([0.01, 0.9, 1.1, 0.5, 2.0, 7.0], df=4)
+        >>> test = eb.moderated_t([0.5, 3, 0, 1, -1, 2], variances, unscaled_se=0.8)
+        >>> print(f"t = {test.t[0]:.2f} on {test.df[0]:.1f} df, where the plain t is 6.25")
+        t = ... on ... df, where the plain t is 6.25
+    """
+    if not isinstance(variances, SampleVariance):
+        raise ValueError("`variances` must be an `eb.SampleVariance(s2, df=df)`.")
+    estimate, unscaled_se = (
+        broadcast(name, as_float(name, value, variances.dtype), variances.shape)
+        for name, value in (("estimate", estimate), ("unscaled_se", unscaled_se))
+    )
+    require(_checks, variances, estimate, unscaled_se)
+    result = fit(variances, InverseGammaPrior(), covariates=covariates, method="moments")
+    fitted = result.mean, result.prior.given["dispersion"], result.status
+    return over_datasets(_test, variances.shape[:-1], variances, estimate, unscaled_se, *fitted)
+
+
+def _checks(variances: SampleVariance, estimate: Array, se: Array) -> list[Check]:
+    masked, remedy = ~variances._unmasked, "Leave the unit out with the variances' `where=`."
+    return [
+        Check(
+            "estimate", masked | jnp.isfinite(estimate), f"it must be finite. {remedy}", estimate
+        ),
+        Check(
+            "unscaled_se",
+            masked | ((se > 0) & (se < jnp.inf)),
+            f"it must be positive. {remedy}",
+            se,
+        ),
+    ]
+
+
+def _test(
+    variances: SampleVariance,
+    estimate: Array,
+    se: Array,
+    s2: Array,
+    dispersion: Array,
+    status: Array,
+) -> ModeratedT:
+    valid = passes(_checks(variances, estimate, se)) & (status != Status.INVALID_INPUT)
+    own_df = jnp.where(variances.observed & valid, variances.df, 0)
+    # No test has more degrees of freedom than all the units together.
+    pooled_df = jnp.maximum(jnp.sum(own_df), 1e-10)
+    prior_df = reciprocal(jnp.maximum(jnp.where(valid, dispersion, 1), 1 / pooled_df))
+    df = jnp.minimum(own_df + prior_df, pooled_df)
+
+    usable = variances._unmasked & valid & (df > 0) & (s2 > 0)
+    t = (
+        jnp.where(usable, estimate, 0)
+        / jnp.where(usable, se, 1)
+        / jnp.sqrt(jnp.where(usable, s2, 1))
+    )
+    # t² has the F distribution on 1 and df degrees of freedom, whose logarithm is a beta's logit.
+    log_square = 2 * jnp.log(jnp.where(t != 0, jnp.abs(t), 1))
+    tail = incomplete.tail_and_density(
+        log_square, jnp.full_like(t, 0.5), jnp.where(usable, df, 1) / 2, 1
+    )[0]
+    result = ModeratedT(t, df, jnp.where(t != 0, tail, 1), s2)
+    return jax.tree.map(lambda x: jnp.where(valid, x, jnp.nan), result)

@@ -1,0 +1,114 @@
+"""The hierarchical posteriors for counts and variances, by brute force with SciPy."""
+
+import numpy as np
+from scipy import special, stats
+
+
+class DenseCounts:
+    """A dense grid over the spread and the coefficients. It is zoomed onto the posterior's mass."""
+
+    def __init__(self, model, first, second, x=None, dispersion=None, size=(70, 90, 40)):
+        self.model, self.y, self.n = model, np.asarray(first, float), np.asarray(second, float)
+        self.x = None if x is None else (x - x.mean()) / x.std()
+        self.dispersion = dispersion
+        level = {
+            "poisson": (self.y + 0.1) / self.n,
+            "binomial": (self.y + 0.5) / (self.n - self.y + 0.5),
+        }
+        level = np.log(np.mean(level.get(model, self.y)))
+        # Each axis is even in u, where the coordinate is centre + width·sinh(u).
+        centres, widths = np.array([-1.0, level, 0.0]), np.array([2.0, 1.0, 0.5])
+        ends = np.array([16.0, 40.0, 10.0])
+        sizes = [1 if dispersion else size[0], size[1], 1 if x is None else size[2]]
+        for _ in range(4):
+            axes = []
+            for centre, width, end, count in zip(centres, widths, ends, sizes, strict=True):
+                u = (
+                    np.linspace(-1, 1, count)
+                    * np.arcsinh(min(end, 60 * width) / width)
+                    * (count > 1)
+                )
+                axes.append((centre + width * np.sinh(u), np.log(np.cosh(u))))
+            grid = [g.ravel() for g in np.meshgrid(*(a[0] for a in axes), indexing="ij")]
+            volume = sum(g.ravel() for g in np.meshgrid(*(a[1] for a in axes), indexing="ij"))
+            weights = special.softmax(
+                np.nan_to_num(self.log_posterior(*grid) + volume, nan=-np.inf)
+            )
+            centres = np.array([weights @ g for g in grid])
+            sds = np.sqrt([weights @ (g - c) ** 2 for g, c in zip(grid, centres, strict=True)])
+            widths = np.clip(sds, widths / 8, [2.0, 1.0, 1.0])
+        keep = weights > 1e-9
+        self.weights = weights[keep] / weights[keep].sum()
+        self.grid = [g[keep] for g in grid]
+        self.posterior = self.shapes(*self.grid)[1]
+        means, variances = self.posterior.stats()
+        mean = self.weights @ means
+        sd = np.sqrt(self.weights @ (variances + (means - mean) ** 2))
+        self.mean, self.sd = (1 / mean, sd / mean**2) if model == "variance" else (mean, sd)
+
+    def shapes(self, t, intercept, slope):
+        """The marginal log likelihoods, and the posteriors (of the precision, for variances)."""
+        y, n, phi = self.y, self.n, self.dispersion or np.exp(t)[:, None]
+        eta = intercept[:, None] + (0 if self.x is None else slope[:, None] * self.x)
+        if self.model == "poisson":
+            a, rate = 1 / phi, np.exp(-eta) / phi
+            terms = (
+                special.gammaln(a + y)
+                - special.gammaln(a)
+                - a * np.log1p(n / rate)
+                - y * np.log(rate + n)
+            )
+            return terms, stats.gamma(a + y, scale=1 / (rate + n))
+        if self.model == "binomial":
+            if not self.dispersion:  # the grid is over 1/a + 1/b
+                phi = phi * (special.expit(intercept) * special.expit(-intercept))[:, None]
+            a, b = special.expit(eta) / phi, special.expit(-eta) / phi
+            return special.betaln(a + y, b + n - y) - special.betaln(a, b), stats.beta(
+                a + y, b + n - y
+            )
+        a, rate = 0.5 / phi, 0.5 / phi * np.exp(eta)
+        terms = special.gammaln(a + n / 2) - special.gammaln(a) - a * np.log1p(n * y / 2 / rate)
+        return terms - n / 2 * np.log(rate + n * y / 2), stats.gamma(
+            a + n / 2, scale=1 / (rate + n * y / 2)
+        )
+
+    def log_posterior(self, t, intercept, slope):
+        with np.errstate(all="ignore"):
+            likelihood = self.shapes(t, intercept, slope)[0].sum(axis=1)
+        if self.model == "variance":
+            return likelihood + np.log(-special.polygamma(2, 0.5 * np.exp(-t))) - t
+        spread = t - 2 * np.logaddexp(0, t)
+        if self.model == "poisson":
+            centre = intercept - 1.5 * np.logaddexp(0, intercept + np.log(self.n.mean()))
+        else:
+            centre = intercept / 2 - np.logaddexp(0, intercept)
+        return likelihood + spread + centre - slope**2 / (2 * 2.5**2)
+
+    def cdf(self, x):
+        if self.model == "variance":
+            return self.weights @ self.posterior.sf(1 / x)
+        return self.weights @ self.posterior.cdf(x)
+
+    def brackets(self, q, x, tolerance):
+        """Whether each x is within `tolerance` sds of the q quantile."""
+        margin = tolerance * self.sd + 2e-7 * x
+        return (self.cdf(np.maximum(x - margin, 1e-300)) <= q) & (q <= self.cdf(x + margin))
+
+
+def simulate(rng, model, k, x=None):
+    """Data from sparse to plentiful, with little or much overdispersion."""
+    dispersion = rng.choice([1e-8, 0.01, 0.1, 0.3, 1, 4])
+    effect = 1 if x is None else np.exp(0.5 * x)
+    spread = rng.gamma(1 / dispersion, dispersion, k)
+    sizes = np.geomspace(1, rng.choice([1, 100]), k)
+    if model == "poisson":
+        exposure = sizes / sizes.mean()
+        return rng.poisson(10 ** rng.uniform(-1.5, 2) * exposure * spread * effect), exposure
+    if model == "binomial":
+        trials = np.round(sizes * rng.choice([2, 10]))
+        odds = 10 ** rng.uniform(-2.3, 1) * spread * effect
+        return rng.binomial(trials.astype(int), odds / (1 + odds)), trials
+    df = np.round(np.sqrt(sizes) * rng.choice([1, 4]))
+    return effect / rng.gamma(1 / min(dispersion, 1), min(dispersion, 1), k) * rng.chisquare(
+        df
+    ) / df, df
