@@ -16,6 +16,7 @@ class DenseCounts:
             "binomial": (self.y + 0.5) / (self.n - self.y + 0.5),
         }
         level = np.log(np.mean(level.get(model, self.y)))
+        self.level = level
         # Each axis is even in u, where the coordinate is centre + width·sinh(u).
         centres, widths = np.array([-1.0, level, 0.0]), np.array([2.0, 1.0, 0.5])
         ends = np.array([16.0, 40.0, 10.0])
@@ -50,6 +51,8 @@ class DenseCounts:
         """The marginal log likelihoods, and the posteriors (of the precision, for variances)."""
         y, n, phi = self.y, self.n, self.dispersion or np.exp(t)[:, None]
         eta = intercept[:, None] + (0 if self.x is None else slope[:, None] * self.x)
+        if self.model == "variance":  # the coefficients' range grows with the spread
+            eta = self.level + (eta - self.level) * (1 + phi)
         if self.model == "poisson":
             a, rate = 1 / phi, np.exp(-eta) / phi
             terms = (
@@ -66,17 +69,19 @@ class DenseCounts:
             return special.betaln(a + y, b + n - y) - special.betaln(a, b), stats.beta(
                 a + y, b + n - y
             )
-        a, rate = 0.5 / phi, 0.5 / phi * np.exp(eta)
-        terms = special.gammaln(a + n / 2) - special.gammaln(a) - a * np.log1p(n * y / 2 / rate)
-        return terms - n / 2 * np.log(rate + n * y / 2), stats.gamma(
-            a + n / 2, scale=1 / (rate + n * y / 2)
+        a, half = 0.5 / phi, n / 2
+        log_rate = np.logaddexp(np.log(a) + eta, np.log(half * y))
+        terms = special.gammaln(a + half) - special.gammaln(a) + a * (np.log(a) + eta - log_rate)
+        return terms - half * log_rate, stats.gamma(
+            a + half, scale=np.exp(-np.minimum(log_rate, 200))
         )
 
     def log_posterior(self, t, intercept, slope):
         with np.errstate(all="ignore"):
             likelihood = self.shapes(t, intercept, slope)[0].sum(axis=1)
         if self.model == "variance":
-            return likelihood + np.log(-special.polygamma(2, 0.5 * np.exp(-t))) - t
+            volume = (1 if self.x is None else 2) * np.logaddexp(0, t)
+            return likelihood + np.log(-special.polygamma(2, 0.5 * np.exp(-t))) - t + volume
         spread = t - 2 * np.logaddexp(0, t)
         if self.model == "poisson":
             centre = intercept - 1.5 * np.logaddexp(0, intercept + np.log(self.n.mean()))

@@ -161,7 +161,7 @@ class SpreadPosterior(Objective):
 
     def ranges(self) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
         likelihood, info = self.likelihood, jnp.finfo(self.likelihood.floor.dtype)
-        lowest = jnp.full_like(likelihood.floor, 0.9 * jnp.log(info.tiny))
+        lowest = jnp.log(likelihood.smallest_spread)
         top = jnp.log(jnp.maximum(likelihood.ceiling, likelihood.widest))
         # Far enough up, the likelihood is a power of the spread to within rounding.
         highest = jnp.minimum(top - jnp.log(info.eps), jnp.log(likelihood.largest_spread))
@@ -169,7 +169,7 @@ class SpreadPosterior(Objective):
         if self.hyperprior is not None:
             # It has its own scale, and is called in the user's units.
             shift = 2 * jnp.log(likelihood.model.scale)
-            lowest = jnp.maximum(lowest, lowest - shift)
+            lowest = jnp.maximum(lowest, 0.9 * jnp.log(info.tiny) - shift)
             highest = jnp.minimum(highest + 20, jnp.log(likelihood.largest_spread))
             highest = jnp.minimum(highest, 0.95 * jnp.log(info.max) - shift)
             first, last = first - 10, last + 10

@@ -14,7 +14,7 @@ from jax import Array
 from jaxeb.core.pytree import Pytree, static
 
 _LATTICE_DIMENSIONS = 2
-_RADIUS = {(1, False): 7, (2, False): 6, (1, True): 60, (2, True): 13}
+_RADIUS = {(1, False): 11, (2, False): 8, (1, True): 80, (2, True): 18}
 
 
 @functools.cache
@@ -71,7 +71,8 @@ class Cubature(Pytree):
         """The sd of a kernel that, put on each point, hides the gaps between them."""
         if not self.is_lattice:
             return jnp.full((), 0.25, self.step.dtype)
-        return 0.5 * jnp.max(self._spacing, initial=0)
+        # A lattice's shadow on a line is finer than its spacing, if it has two dimensions.
+        return 0.5 / self.step.shape[-1] * jnp.max(self._spacing)
 
     @property
     def count(self) -> Array:

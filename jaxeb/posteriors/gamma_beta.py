@@ -35,9 +35,11 @@ class LinkedShapes(Component):
         return incomplete.log_density(self.sign * (x - self.mode), self.a, self.b)
 
     def widened(self, extra: Array) -> "LinkedShapes":
-        """The same centre, with about `extra` more variance."""
-        factor = 1 / (1 + extra / self.moments()[1])
-        return self._replace(a=self.a * factor, b=None if self.b is None else self.b * factor)
+        """About the same mean, with about `extra` more variance."""
+        growth = extra / self.moments()[1]
+        skew = 1 / self.a - (0 if self.b is None else 1 / self.b)
+        a, b = self.a / (1 + growth), None if self.b is None else self.b / (1 + growth)
+        return LinkedShapes(self.mode + self.sign * growth * skew / 2, a, b, self.sign)
 
     def tail_and_density(self, x: Array, side: Array | int) -> tuple[Array, Array, Array]:
         z = self.sign * (x - self.mode)

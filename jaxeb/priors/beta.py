@@ -11,6 +11,7 @@ from jaxeb.numerics.stirling import negative_binomial_kernel, poisson_constant, 
 from jaxeb.observations.base import Observation
 from jaxeb.observations.binomial import Binomial
 from jaxeb.posteriors.gamma_beta import LinkedShapes
+from jaxeb.posteriors.links import LOGIT
 from jaxeb.priors.linked import LinkedPrior
 from jaxeb.priors.pairs import Pair, average
 
@@ -70,7 +71,7 @@ class BinomialBeta(Pair):
 
     def finest_spread(self, shift: Array) -> Array:
         p, q = _shares(self.typical_logit + jnp.mean(shift))
-        return jnp.minimum(1 / jnp.max(self.trials, initial=1), p * q)
+        return jnp.minimum(1 / jnp.max(self.trials, initial=1), p * q / 20)
 
     def extreme(self) -> Array:
         successes, failures = jnp.sum(self.outcomes, axis=-1)
@@ -81,8 +82,8 @@ class BinomialBeta(Pair):
 
     def log_spread_prior(self, typical: Array, spread: Array) -> Array:
         """(1 + ψ)⁻² on ψ = 1/a + 1/b, the gamma prior's dispersion when events are rare."""
-        p, q = _shares(self.typical_logit + typical)
-        return jnp.log(p * q) - 2 * jnp.log(p * q + spread)
+        log_pq = LOGIT.log_slope(self.typical_logit + typical)
+        return log_pq - 2 * jnp.logaddexp(log_pq, jnp.log(spread))
 
     def log_centre_prior(self, typical: Array) -> Array:
         """Beta(½, ½) on the mean."""

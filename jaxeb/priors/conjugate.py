@@ -146,6 +146,11 @@ class Likelihood(Pytree):
     """The most nodes that a small dataset needs for that, in float32."""
 
     @property
+    def smallest_spread(self) -> Array:
+        """Where the working range begins. The likelihood is level below it."""
+        return jnp.full_like(self.floor, float(jnp.finfo(self.floor.dtype).tiny) ** 0.9)
+
+    @property
     def largest_spread(self) -> float:
         """Where the working range ends. Pooling has vanished well below it."""
         return float(jnp.finfo(self.floor.dtype).eps) ** -4.7

@@ -85,6 +85,10 @@ class LinkedLikelihood(Likelihood):
         return power + self.pair.hyperprior_power if self.own_hyperprior else power
 
     @property
+    def smallest_spread(self) -> Array:
+        return self.floor * float(jnp.finfo(self.floor.dtype).eps) ** 0.8
+
+    @property
     def unpooled_spread(self) -> float:
         return 1.0
 
@@ -189,10 +193,13 @@ class LinkedLikelihood(Likelihood):
     def _cubature(self, node: Node, fine: bool) -> Cubature:
         effects = matmul(node.coef_root, self.columns)
         sd = jnp.sqrt(average(effects**2, self.observed) + 1e-30)
+        largest = jnp.max(jnp.abs(effects), axis=-1) + 1e-15
         variances = self.pair.link_variance(matmul(self.columns.T, node.coef), node.spread)
         width = jnp.sqrt(average(jnp.minimum(variances, 1e6), self.observed) + 1e-30)
         # Steps may grow where the prior's own width blurs them, up to the scale of the link's bend.
-        step = jnp.minimum(jnp.clip(2 * width / sd, 0.8, 1.3), jnp.maximum(width / 2, 0.55) / sd)
+        step = jnp.minimum(
+            jnp.clip(2 * width / largest, 0.8, 1.3), jnp.clip(width / 3, 0.4, 0.8) / largest
+        )
         return Cubature(step, 4 + 5 * sd + fine, fine)
 
     def _relative(self, node: Node, step: Array, smooth: bool) -> Array:

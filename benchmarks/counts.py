@@ -1,0 +1,110 @@
+"""Counts, proportions and variances against statsmodels, VGAM and limma.
+
+The R peers are skipped if `Rscript` is missing.
+"""
+
+import shutil
+import subprocess
+import tempfile
+import warnings
+from pathlib import Path
+
+import numpy as np
+from harness import header, measure, row
+from statsmodels.discrete.discrete_model import NegativeBinomial
+
+import jaxeb as eb
+
+DATASETS, UNITS, PEER_DATASETS = 4000, 30, 100
+rng = np.random.default_rng(0)
+
+VGAM = """
+suppressMessages(library(VGAM))
+y <- matrix(a, ncol = 30, byrow = TRUE); n <- matrix(b, ncol = 30, byrow = TRUE)
+job <- function() sapply(seq_len(nrow(y)), function(i) as.numeric(logLik(suppressWarnings(
+  vglm(cbind(y[i, ], n[i, ] - y[i, ]) ~ 1, betabinomial)))))
+"""
+LIMMA = "job <- function() limma::squeezeVar(a, df = b[1])$var.post"
+
+
+def in_r(script, a, b):
+    """The best of two timings of the script's `job()`, and its result."""
+    with tempfile.TemporaryDirectory() as folder:
+        np.concatenate([a, b], axis=None, dtype=float).tofile(Path(folder, "in"))
+        program = f"""
+        x <- readBin("in", "double", {2 * a.size}); a <- head(x, {a.size}); b <- tail(x, {a.size})
+        {script}
+        seconds <- min(replicate(2, system.time(result <<- job())[["elapsed"]]))
+        writeBin(c(seconds, result), "out")
+        """
+        Path(folder, "job.R").write_text(program)
+        subprocess.run(["Rscript", "job.R"], cwd=folder, check=True)
+        seconds, *result = np.fromfile(Path(folder, "out"))
+    return seconds, np.array(result)
+
+
+def assert_as_good(ours, theirs):
+    """Our maxima are never lower, and are usually the same. The peers struggle near dispersion 0."""
+    gain = np.asarray(ours[: len(theirs)]) - theirs
+    assert np.nanmin(gain) > -0.02
+    assert np.nanmedian(np.abs(gain)) < 1e-3
+
+
+def poisson():
+    exposure = rng.uniform(0.5, 1.5, (DATASETS, UNITS))
+    mean, dispersion = rng.uniform(1, 20, (DATASETS, 1)), rng.uniform(0.05, 1, (DATASETS, 1))
+    counts = rng.poisson(exposure * rng.gamma(1 / dispersion, mean * dispersion, exposure.shape))
+
+    def peer():
+        with warnings.catch_warnings(action="ignore"):
+            models = (
+                NegativeBinomial(y, np.ones(UNITS), exposure=e)
+                for y, e in zip(counts[:PEER_DATASETS], exposure, strict=False)
+            )
+            return np.array([model.fit(disp=0, skip_hessian=True).llf for model in models])
+
+    theirs = measure(peer)
+    seconds = theirs.steady * DATASETS / PEER_DATASETS
+    fit = lambda method: eb.fit(
+        eb.Poisson(counts, exposure=exposure), eb.GammaPrior(), method=method
+    )
+    ours = measure(lambda: fit("ml"))
+    assert_as_good(ours.result.log_marginal, theirs.result)
+    row('Poisson-gamma `"ml"`; statsmodels', ours, seconds)
+    row("the default's means and sds; the same", measure(lambda: fit("bayes")), seconds)
+    row("the default with intervals; the same", measure(lambda: fit("bayes").interval()), seconds)
+
+
+def binomial():
+    trials = rng.integers(20, 60, (DATASETS, UNITS))
+    mean, dispersion = rng.uniform(0.025, 0.5, (DATASETS, 1)), rng.uniform(0.01, 0.2, (DATASETS, 1))
+    successes = rng.binomial(
+        trials, rng.beta(mean / dispersion, (1 - mean) / dispersion, trials.shape)
+    )
+    ours = measure(
+        lambda: eb.fit(eb.Binomial(successes, trials=trials), eb.BetaPrior(), method="ml")
+    )
+    seconds, maxima = in_r(VGAM, successes[:PEER_DATASETS], trials[:PEER_DATASETS])
+    assert_as_good(ours.result.log_marginal, maxima)
+    row('Beta-binomial `"ml"`; VGAM', ours, seconds * DATASETS / PEER_DATASETS)
+
+
+def variances():
+    s2 = rng.chisquare(4, 1_000_000) / rng.chisquare(6, 1_000_000)
+    single = s2.astype("float32")
+    ours = measure(
+        lambda: eb.fit(eb.SampleVariance(single, df=4), eb.InverseGammaPrior(), method="moments")
+    )
+    seconds, moderated = in_r(LIMMA, s2, np.full_like(s2, 4))
+    np.testing.assert_allclose(ours.result.mean, moderated, rtol=2e-3)
+    row('`"moments"` on 10⁶ variances; limma', ours, seconds)
+
+
+if __name__ == "__main__":
+    header(
+        f"{DATASETS:,} datasets of {UNITS}; peers that loop are timed on {PEER_DATASETS} and scaled"
+    )
+    poisson()
+    if shutil.which("Rscript"):
+        binomial()
+        variances()
