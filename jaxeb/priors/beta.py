@@ -16,22 +16,23 @@ from jaxeb.priors.linked import LinkedPrior
 from jaxeb.priors.pairs import Pair, average
 
 
-def _shares(logit: Array) -> Array:
-    """p and 1 − p, stacked, and kept clear of 0."""
+def _shares(logit: Array) -> tuple[Array, Array]:
+    """p and 1 − p, kept clear of 0."""
     limit = -2 * jnp.log(jnp.finfo(logit.dtype).eps)
-    return jax.nn.sigmoid(jnp.clip(jnp.stack([logit, -logit]), -limit, limit))
+    odds = jnp.exp(jnp.clip(logit, -limit, limit))
+    q = 1 / (1 + odds)
+    return odds * q, q
 
 
 class BinomialBeta(Pair):
     """The beta-binomial: two negative binomial counts, given their sum.
 
     Attributes:
-        outcomes: The successes and the failures, stacked.
         logit: The prior's centre at a shift of 0.
     """
 
-    outcomes: Array
-    trials: Array
+    successes: Array
+    failures: Array
     logit: Array
     typical_logit: Array
 
@@ -39,31 +40,35 @@ class BinomialBeta(Pair):
 
     @classmethod
     def of(cls, data: Binomial, centre: Array) -> Self:
-        outcomes = jnp.where(data.observed, jnp.stack([data.successes, data.failures]), 0)
-        trials = jnp.where(data.observed, data.trials, 0)
-        return cls(outcomes, trials, centre, average(centre, data.observed))
+        successes, failures = (jnp.where(data.observed, x, 0) for x in (data.successes, data.failures))
+        return cls(successes, failures, centre, average(centre, data.observed))
 
     @staticmethod
     def prior_shapes(centre: Array, spread: Array) -> LinkedShapes:
-        return LinkedShapes(centre, *(_shares(centre) / spread))
+        p, q = _shares(centre)
+        return LinkedShapes(centre, p / spread, q / spread)
+
+    @property
+    def _trials(self) -> Array:
+        return self.successes + self.failures
 
     def change(self, shift: Array, move: Array, spread: Array) -> Array:
-        shares = _shares(self.logit + shift + move)
-        both = negative_binomial_kernel(self.outcomes, self.trials * shares, spread / shares)
-        return both[0] + both[1]
+        p, q = _shares(self.logit + shift + move)
+        kernel = lambda count, share: negative_binomial_kernel(count, self._trials * share, spread / share)
+        return kernel(self.successes, p) + kernel(self.failures, q)
 
     def log_marginal(self, shift: Array, spread: Array) -> Array:
-        total = negative_binomial_kernel(self.trials, self.trials, spread)
+        total = negative_binomial_kernel(self._trials, self._trials, spread)
         return self.change(shift, jnp.zeros_like(spread), spread) - total
 
     def constant(self, data: Binomial) -> Array:
-        return jnp.sum(poisson_constant(self.outcomes), axis=0) - poisson_constant(self.trials)
+        return poisson_constant(self.successes) + poisson_constant(self.failures) - poisson_constant(self._trials)
 
     def derivatives(self, shift: Array, spread: Array) -> tuple[Array, Array]:
-        shares = p, q = _shares(self.logit + shift)
-        first, second = rising_derivatives(self.outcomes, spread / shares)
-        score = q * first[0] - p * first[1]
-        return score, q * q * second[0] + p * p * second[1] + (p - q) * score
+        p, q = _shares(self.logit + shift)
+        up, down = rising_derivatives(self.successes, spread / p), rising_derivatives(self.failures, spread / q)
+        score = q * up[0] - p * down[0]
+        return score, q * q * up[1] + p * p * down[1] + (p - q) * score
 
     def link_variance(self, shift: Array, spread: Array) -> Array:
         p, q = _shares(self.logit + shift)
@@ -71,14 +76,14 @@ class BinomialBeta(Pair):
 
     def finest_spread(self, shift: Array) -> Array:
         p, q = _shares(self.typical_logit + jnp.mean(shift))
-        return jnp.minimum(1 / jnp.max(self.trials, initial=1), p * q / 20)
+        return jnp.minimum(1 / jnp.max(self._trials, initial=1), p * q / 20)
 
     def extreme(self) -> Array:
-        successes, failures = jnp.sum(self.outcomes, axis=-1)
+        successes, failures = jnp.sum(self.successes), jnp.sum(self.failures)
         return jnp.where(successes > 0, failures == 0, -1).astype(successes.dtype)
 
     def tail_power(self, coefficients: int) -> Array:
-        return -jnp.sum(jnp.min(self.outcomes, axis=0) > 0, dtype=self.trials.dtype)
+        return -jnp.sum(jnp.minimum(self.successes, self.failures) > 0, dtype=self._trials.dtype)
 
     def log_spread_prior(self, typical: Array, spread: Array) -> Array:
         """(1 + ψ)⁻² on ψ = 1/a + 1/b, the gamma prior's dispersion when events are rare."""
@@ -90,14 +95,11 @@ class BinomialBeta(Pair):
         logit = self.typical_logit + typical
         return logit / 2 - jax.nn.softplus(logit)
 
-    def _posterior(self, shift: Array, spread: Array) -> Array:
-        """The posterior's shapes, times the spread."""
-        logit = self.logit + shift
-        return jax.nn.sigmoid(jnp.stack([logit, -logit])) + self.outcomes * spread
-
     def moments(self, shift: Array, spread: Array, anchor: Array) -> tuple[Array, Array]:
-        p, q = self._posterior(shift, spread) * self.shrinkage(shift, spread)
-        return p / anchor, p / anchor * q * (spread / (1 + (self.trials + 1) * spread) / anchor)
+        on_prior, logit = self.shrinkage(shift, spread), self.logit + shift
+        p = (jax.nn.sigmoid(logit) + self.successes * spread) * on_prior / anchor
+        q = (jax.nn.sigmoid(-logit) + self.failures * spread) * on_prior
+        return p, p * q * (spread / (1 + (self._trials + 1) * spread) / anchor)
 
     def unit(self, anchor: Array) -> Array:
         return jnp.ones_like(anchor)
@@ -106,11 +108,12 @@ class BinomialBeta(Pair):
         return jnp.clip(mean * anchor, 0, 1), sd * anchor
 
     def shapes(self, shift: Array, spread: Array, anchor: Array) -> LinkedShapes:
-        a, b = _shares(self.logit + shift) / spread + self.outcomes
+        p, q = _shares(self.logit + shift)
+        a, b = p / spread + self.successes, q / spread + self.failures
         return LinkedShapes(jnp.log(a / b), a, b)
 
     def shrinkage(self, shift: Array, spread: Array) -> Array:
-        return 1 / (1 + self.trials * spread)
+        return 1 / (1 + self._trials * spread)
 
 
 class BetaPrior(LinkedPrior):

@@ -68,7 +68,7 @@ class PoissonGamma(Pair):
         return jnp.broadcast_to(spread, shift.shape)
 
     def finest_spread(self, shift: Array) -> Array:
-        return 1 / jnp.max(jnp.maximum(self._mean(shift), self.counts), initial=1)
+        return 1 / jnp.max(self._mean(shift), initial=1)
 
     def extreme(self) -> Array:
         return jnp.where(jnp.sum(self.counts) > 0, 0, -1).astype(self.counts.dtype)

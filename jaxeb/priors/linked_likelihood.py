@@ -38,7 +38,7 @@ class LinkedLikelihood(Likelihood):
     own_hyperprior: bool = static(default=False)
 
     has_pivot: ClassVar[bool] = False
-    tail_depth: ClassVar[float] = 22.0
+    tail_depth: ClassVar[float] = 18.0
     nodes_needed: ClassVar[int] = 36
 
     @classmethod
@@ -58,7 +58,7 @@ class LinkedLikelihood(Likelihood):
             model,
             count - len(columns),
             one,
-            5 * one,
+            2 * one,
             one,
             pair,
             columns,
@@ -112,6 +112,10 @@ class LinkedLikelihood(Likelihood):
         slopes = -0.5 * jnp.sum(coef * matmul(self.slope_precision, coef))
         return slopes + self._log_prior_of_typical(jnp.sum(self.mean_row * coef), spread)
 
+    def _total(self, terms: Array) -> Array:
+        """A sum over the observed units. XLA's CPU code is also faster for the `where`."""
+        return jnp.sum(jnp.where(self.observed, terms, 0))
+
     def _root(self, weights: Array, extra: Array | int) -> Array:
         gram = inner_products(self.columns * weights, self.columns) + extra
         ridge = jnp.where(self.residual_df < 0, 1, 1e-12).astype(gram.dtype)
@@ -143,7 +147,7 @@ class LinkedLikelihood(Likelihood):
     def _fit(self, spread: Array, restricted: bool) -> Node:
         coef = _mode(self, spread, restricted)
         root = self._system(coef, spread, restricted)[1]
-        height = jnp.sum(self.pair.log_marginal(matmul(self.columns.T, coef), spread))
+        height = self._total(self.pair.log_marginal(matmul(self.columns.T, coef), spread))
         if restricted:
             height += self._log_prior(coef, spread) + log_diagonal(root)
         return Node(spread, coef, root, height=height)
@@ -155,7 +159,7 @@ class LinkedLikelihood(Likelihood):
         if restricted:
             return jax.jvp(lambda x: self.value(x, True), (spread,), (per,))[1]
         shift = matmul(self.columns.T, _mode(self, spread, False))
-        return jnp.sum(jax.jvp(lambda x: self.pair.log_marginal(shift, x), (spread,), (per,))[1])
+        return self._total(jax.jvp(lambda x: self.pair.log_marginal(shift, x), (spread,), (per,))[1])
 
     def node(self, spread: Array, restricted: bool) -> Node:
         node = self._fit(spread, restricted)
@@ -177,7 +181,7 @@ class LinkedLikelihood(Likelihood):
         node = node._replace(height=None)
         if not len(self.columns):
             return node, gain
-        rule = self._cubature(node, fine=reference is None)
+        rule = self._cubature(node, gain, fine=reference is None)
         count, capacity = rule.count, len(rule.points)
         logs = sum_first(_at_point, capacity, (self, node, rule), count)
         if not rule.is_lattice:
@@ -190,7 +194,7 @@ class LinkedLikelihood(Likelihood):
         total = jnp.sum(weights)
         return node._replace(points=Points(rule, weights / total)), gain + jnp.log(total)
 
-    def _cubature(self, node: Node, fine: bool) -> Cubature:
+    def _cubature(self, node: Node, gain: Array, fine: bool) -> Cubature:
         effects = matmul(node.coef_root, self.columns)
         sd = jnp.sqrt(average(effects**2, self.observed) + 1e-30)
         largest = jnp.max(jnp.abs(effects), axis=-1) + 1e-15
@@ -200,7 +204,9 @@ class LinkedLikelihood(Likelihood):
         step = jnp.minimum(
             jnp.clip(2 * width / largest, 0.8, 1.3), jnp.clip(width / 3, 0.4, 0.8) / largest
         )
-        return Cubature(step, 4 + 5 * sd + fine, fine)
+        # An unlikely spread's integral need not be as accurate.
+        care = jnp.where(lax.stop_gradient(gain) < -10, 0.5, 1)
+        return Cubature(step, (4 + 5 * sd + fine) * care, fine)
 
     def _relative(self, node: Node, step: Array, smooth: bool) -> Array:
         """The log posterior density a `step` from the node's coefficients, up to a constant."""
