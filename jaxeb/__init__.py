@@ -17,9 +17,15 @@ from jaxeb.priors.base import Prior
 from jaxeb.priors.beta import BetaPrior
 from jaxeb.priors.gamma import GammaPrior
 from jaxeb.priors.inverse_gamma import InverseGammaPrior
+from jaxeb.priors.log_spline import LogSplinePrior
+from jaxeb.priors.nonparametric import NonparametricPrior
 from jaxeb.priors.normal import NormalPrior
+from jaxeb.priors.point_normal import PointNormalPrior
+from jaxeb.priors.scale_mixture import ScaleMixturePrior
 from jaxeb.rules.heterogeneity import heterogeneity
 from jaxeb.rules.moderated_t import moderated_t
+from jaxeb.rules.robbins import compound_sign, robbins
+from jaxeb.rules.species import missing_mass, unseen_species
 from jaxeb.rules.stein import baranchik, hudson_berger, james_stein, morris_minimax
 from jaxeb.rules.strawderman import (
     baranchik_r,
@@ -27,6 +33,7 @@ from jaxeb.rules.strawderman import (
     strawderman,
     strawderman_properties,
 )
+from jaxeb.rules.tweedie import tweedie, tweedie_natural
 
 __all__ = [
     "BetaPrior",
@@ -35,15 +42,20 @@ __all__ = [
     "Fit",
     "GammaPrior",
     "InverseGammaPrior",
+    "LogSplinePrior",
+    "NonparametricPrior",
     "Normal",
     "NormalPrior",
     "Observation",
+    "PointNormalPrior",
     "Poisson",
     "Prior",
     "SampleVariance",
+    "ScaleMixturePrior",
     "Status",
     "baranchik",
     "baranchik_r",
+    "compound_sign",
     "datasets",
     "evaluate",
     "fit",
@@ -52,9 +64,14 @@ __all__ = [
     "hudson_berger",
     "implied_variance",
     "james_stein",
+    "missing_mass",
     "moderated_t",
     "morris_minimax",
+    "robbins",
     "strawderman",
     "strawderman_properties",
     "sure",
+    "tweedie",
+    "tweedie_natural",
+    "unseen_species",
 ]

@@ -1,16 +1,17 @@
-"""A weighted mixture of distributions, summed one component at a time."""
+"""A weighted mixture, summed one component at a time; and any mixture's quantiles and draws."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy.special import ndtri
 
+from jaxeb.core.arrays import Shape
 from jaxeb.core.pytree import Pytree
 from jaxeb.numerics.implicit import implicit_root
-from jaxeb.numerics.loops import read_row, sum_first
+from jaxeb.numerics.loops import read_row, select, sum_first
 from jaxeb.numerics.roots import find_root
 from jaxeb.numerics.special import safe_sqrt
 from jaxeb.posteriors.base import Component, Distribution
@@ -83,27 +84,59 @@ class Mixture(Distribution):
             evaluate, x, side, matters=self.weights > 25 * self._tolerance * probability
         )
 
+    def _guess(self, near: tuple[Array, Array]) -> tuple[Array, Array]:
+        heaviest = self.family.at(jax.tree.map(lambda column: column[0], self.nodes))
+        return select(near[1] < jnp.inf, near, heaviest.mean_and_sd())
+
     def quantile(self, probability: Array, side: Array | int, near: tuple[Array, Array]) -> Array:
-        end = probability == 0
-        inputs = (self, jnp.where(end, 0.5, probability), jnp.asarray(side, probability.dtype))
-        root = _solve(*lax.stop_gradient((*inputs, near)))
-        root = implicit_root(_excess_tail, root, inputs, jnp.isfinite(root))
-        return jnp.where(end, side * jnp.inf, root)
+        return solve_quantile(
+            self, probability, side, self._guess(near), error=30 * self._tolerance
+        )
 
 
-def _excess_tail(x: Array, inputs: tuple[Mixture, Array, Array]) -> Array:
+class Smooth(Protocol):
+    """A pytree whose quantiles `solve_quantile` can find."""
+
+    def _tail_and_density(self, x: Array, probability: Array, side: Array) -> tuple[Array, ...]:
+        """The tail, density and density's slope at x, accurate for tails near `probability`."""
+
+
+def solve_quantile(
+    mixture: Smooth,
+    probability: Array,
+    side: Array | int,
+    near: tuple[Array, Array],
+    error: float,
+    skip: Array | bool = False,
+) -> Array:
+    """The point with `probability` beyond it, differentiable implicitly.
+
+    Args:
+        near: A rough mean and sd, both finite.
+        error: The relative error to allow in the tail.
+        skip: Units whose result is not wanted.
+    """
+    end = probability == 0
+    inputs = (mixture, jnp.where(end, 0.5, probability), jnp.asarray(side, probability.dtype))
+    root = _halley(*lax.stop_gradient((*inputs, near)), error, skip)
+    root = implicit_root(_excess_tail, root, inputs, jnp.isfinite(root) & ~jnp.asarray(skip))
+    return jnp.where(end, side * jnp.inf, root)
+
+
+def _excess_tail(x: Array, inputs: tuple[Smooth, Array, Array]) -> Array:
     mixture, probability, side = inputs
     return mixture._tail_and_density(x, probability, side)[0] - probability
 
 
-def _solve(mixture: Mixture, probability: Array, side: Array, near: tuple[Array, Array]) -> Array:
+def _halley(
+    mixture: Smooth,
+    probability: Array,
+    side: Array,
+    near: tuple[Array, Array],
+    error: float,
+    skip: Array | bool,
+) -> Array:
     """Halley's method on the logarithm of the tail, from the normal approximation."""
-    heaviest = jax.tree.map(lambda column: column[0], mixture.nodes)
-    usable = near[1] < jnp.inf
-    mean, sd = (
-        jnp.where(usable, given, fallback)
-        for given, fallback in zip(near, mixture.family.at(heaviest).mean_and_sd(), strict=True)
-    )
 
     def propose(x: Array) -> tuple[Array, Array, Array]:
         tail, density, density_slope = mixture._tail_and_density(x, probability, side)
@@ -111,7 +144,33 @@ def _solve(mixture: Mixture, probability: Array, side: Array, near: tuple[Array,
         newton = jnp.log(probability / tail) / slope
         bend = newton * (density_slope / density - slope)
         # The error that a step leaves is under its cube.
-        last = (jnp.abs(newton * slope) / 4 + jnp.abs(bend)) ** 3 < 30 * mixture._tolerance
+        last = (jnp.abs(newton * slope) / 4 + jnp.abs(bend)) ** 3 < error
         return newton / jnp.clip(1 + bend / 2, 0.5, 2), side * (tail - probability) > 0, last
 
-    return find_root(propose, mean - side * ndtri(probability) * sd, 2 * sd)
+    mean, sd = near
+    return find_root(propose, mean - side * ndtri(probability) * sd, 2 * sd, skip)
+
+
+def draw_index(key: Array, weights: Array, shape: Shape = ()) -> Array:
+    """Choose components by their weights, which lie along the first axis and may differ by unit.
+
+    Differentiating through the choice is an error.
+    """
+    total = jnp.cumsum(_not_differentiable(weights), axis=0)
+    level = jax.random.uniform(key, shape or weights.shape[1:], weights.dtype) * total[-1]
+    if total.ndim == 1 and shape:
+        return jnp.searchsorted(total, level, side="right")
+    return jnp.sum(total <= level, axis=0)
+
+
+@jax.custom_jvp
+def _not_differentiable(weights: Array) -> Array:
+    return weights
+
+
+@_not_differentiable.defjvp
+def _refuse(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    raise ValueError(
+        "Draws from a mixture have no unbiased derivative. Differentiate `mean`, `sd` or "
+        '`quantile`, or sample from a conjugate plug-in fit such as method="reml".'
+    )

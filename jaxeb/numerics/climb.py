@@ -1,0 +1,122 @@
+"""Maximising a function of a few variables within bounds, and the derivatives of the maximum."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array, lax
+
+from jaxeb.numerics.linalg import diagonal, matmul
+
+_NEWTON_STEPS = 200
+_OTHER_STEPS = 5000
+_HALVINGS = 40
+
+
+def searching_newton() -> optax.GradientTransformationExtraArgs:
+    """Newton's step, halved until it is no worse than staying put.
+
+    `update` takes the extra arguments `newton`, `value` and `value_fn`.
+    """
+
+    def update(
+        gradient: Array,
+        state: Any,
+        x: Array,
+        *,
+        newton: Array,
+        value: Array,
+        value_fn: Callable[[Array], Array],
+        **unused: Any,
+    ) -> tuple[Array, Any]:
+        ceiling = value + 16 * jnp.finfo(x.dtype).eps * (1 + jnp.abs(value))
+        worse = lambda s: ~(value_fn(x + s[0]) <= ceiling) & (s[1] < _HALVINGS)
+        step, count = lax.while_loop(worse, lambda s: (s[0] / 2, s[1] + 1), (newton, 0))
+        return jnp.where(count < _HALVINGS, step, 0), state
+
+    return optax.GradientTransformationExtraArgs(lambda x: optax.EmptyState(), update)
+
+
+def _restricted(curvature: Array, free: Array) -> tuple[Array, Array]:
+    """The free variables' curvature, scaled to a unit diagonal, and that scale's reciprocal."""
+    size = lax.stop_gradient(jnp.abs(diagonal(curvature)))
+    free &= size > 1e-20
+    scale = jnp.where(free, 1 / jnp.sqrt(jnp.where(free, size, 1)), 0)
+    ridge = jnp.where(free, 8 * jnp.finfo(size.dtype).eps, 1)
+    return curvature * scale * scale[:, None] + jnp.diag(ridge), scale
+
+
+def climb(
+    value: Callable[[Array], Array],
+    start: Array,
+    bounds: tuple[Any, Any] = (-jnp.inf, jnp.inf),
+    optimizer: optax.GradientTransformation | None = None,
+    skip: Array | bool = False,
+) -> tuple[Array, Array]:
+    """A local maximum of `value`, which should be of order 1, and whether it was reached.
+
+    Not differentiable. With `skip`, `start` is returned.
+    """
+    steps = _NEWTON_STEPS if optimizer is None else _OTHER_STEPS
+    optimizer = optax.with_extra_args_support(optimizer or searching_newton())
+    eps = jnp.finfo(start.dtype).eps
+    loss = lambda x: -value(x)
+
+    def slope(x: Array) -> tuple[Array, tuple[Array, Array]]:
+        level, gradient = jax.value_and_grad(loss)(x)
+        return gradient, (level, gradient)
+
+    def ascend(state: tuple[Array, Array, Array, Any, int]) -> tuple[Array, Array, Array, Any, int]:
+        x, _, _, optimizer_state, count = state
+        curvature, (level, gradient) = jax.jacfwd(slope, has_aux=True)(x)
+        held = ((x <= bounds[0]) & (gradient >= 0)) | ((x >= bounds[1]) & (gradient <= 0))
+        gradient = jnp.where(held, 0, gradient)
+        curvature, scale = _restricted(curvature, ~held)
+        # Where the function is not concave, the curvatures' sizes still give a way up.
+        sizes, axes = jnp.linalg.eigh(curvature)
+        sizes = jnp.maximum(jnp.abs(sizes), eps**0.75)
+        newton = -scale * matmul(axes, matmul(axes.T, scale * gradient) / sizes)
+        update, optimizer_state = optimizer.update(
+            gradient,
+            optimizer_state,
+            x,
+            value=level,
+            grad=gradient,
+            value_fn=lambda x: loss(jnp.clip(x, *bounds)),
+            newton=newton,
+        )
+        promised = jnp.sum(jnp.where(jnp.abs(newton) > 4 * eps * jnp.abs(x), newton, 0) * -gradient)
+        arrived = jnp.abs(promised) < eps**1.4
+        moved = jnp.clip(optax.apply_updates(x, update), *bounds)
+        stalled = jnp.all(moved == x) | jnp.isnan(promised)
+        converged = arrived | ((stalled | (count == steps - 1)) & (jnp.abs(promised) < 16 * eps))
+        return moved, converged, converged | stalled, optimizer_state, count + 1
+
+    state = (start, jnp.asarray(skip), jnp.asarray(skip), optimizer.init(start), 0)
+    return lax.while_loop(lambda s: ~s[2] & (s[4] < steps), ascend, state)[:2]
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def implicit_maximum(
+    value: Callable[[Array, Any], Array], x: Array, inputs: Any, free: Array
+) -> Array:
+    """Give `x` the derivatives, of every order, of the maximum of `value(x, inputs)`.
+
+    Variables that are not `free` are held at a bound, and their derivatives are 0.
+    """
+    return x
+
+
+@implicit_maximum.defjvp
+def _implicit_maximum_jvp(
+    value: Callable[[Array, Any], Array], primals: Any, tangents: Any
+) -> tuple[Array, Array]:
+    x, inputs, free = primals
+    x = implicit_maximum(value, x, inputs, free)  # recursion supplies higher derivatives
+    hessian = jnp.where(free & free[:, None], jax.hessian(value)(x, inputs), 0)
+    curvature, scale = _restricted(-hessian, free)
+    _, push = jax.jvp(lambda inputs: jax.grad(value)(x, inputs), (inputs,), (tangents[1],))
+    return x, scale * matmul(jnp.linalg.inv(curvature), scale * jnp.where(free, push, 0))

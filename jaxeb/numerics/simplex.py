@@ -1,0 +1,209 @@
+"""The weights w that maximise Σᵢ cᵢ log (wᵀL)ᵢ + α Σⱼ log wⱼ on the simplex.
+
+Newton's method minimises Σw less that sum over w ≥ 0, which has the same solution when c and α
+total 1. Each step solves a quadratic model: with α = 0, on a working set of the components.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxeb.numerics import quadratic
+from jaxeb.numerics.blocks import split
+from jaxeb.numerics.loops import select
+
+_MAX_PASSES = 300
+_STORED_ENTRIES = 2**28  # a larger table is recomputed on every pass
+_WORKING_SET = 32
+
+
+class Solution(NamedTuple):
+    """The weights, and a bound on how far the objective is from its maximum."""
+
+    weights: Array
+    gap: Array
+
+    @property
+    def converged(self) -> Array:
+        """Whether the gap is within the float type's tolerance."""
+        return self.gap <= (1e-5 if self.gap.dtype == jnp.float32 else 1e-10)
+
+
+class _Point(NamedTuple):
+    """Weights, each item's likelihood f, a dual that tracks 1/f, and the gradient Σ cᵢLᵢ/fᵢ."""
+
+    w: Array
+    f: Array
+    dual: Array
+    pull: Array
+
+
+class _Problem:
+    """Below cᵢ/2 the logarithm continues as a parabola. That makes any w legal, and leaves the
+    solution alone, because there fᵢ ≥ cᵢ when each item's largest likelihood is 1.
+    """
+
+    def __init__(
+        self, log_table: Callable[[Any], Array], items: Any, counts: Array, size: int, pseudo: Any
+    ) -> None:
+        total = jnp.sum(counts) + (0 if pseudo is None else pseudo)
+        self.size, self.strength = size, None if pseudo is None else pseudo / (size * total)
+        self.share = split(counts / jnp.maximum(total, 1), size, pad_with_zeros=True)
+        self.floor = 0.5 / jnp.maximum(total, 1)
+        self.eps = jnp.finfo(counts.dtype).eps
+
+        def table(block: Any) -> Array:
+            logs = log_table(block)
+            # Products of smaller entries would be subnormal.
+            logs = logs - jnp.max(logs, axis=0)
+            return jnp.where(logs < -40, 0, jnp.exp(logs))
+
+        self.table, self.blocks = table, split(items, size)
+        if self.share.size * size * counts.dtype.itemsize <= 4 * _STORED_ENTRIES:
+            self.table, self.blocks = lambda block: block, self._scan(lambda t: (None, t))[1]
+
+    def _scan(self, function: Callable[..., Any], *per_item: Array) -> Any:
+        """`function(table, *per_item)` gives a term to sum over the blocks, and one to stack."""
+        visit = lambda block: function(self.table(block[0]), *block[1:])
+        first = jax.tree.map(lambda x: x[0], (self.blocks, *per_item))
+        if len(self.share) == 1:
+            total, kept = visit(first)
+            return total, jax.tree.map(lambda x: x[None], kept)
+
+        def add(state: Any, block: Any) -> Any:
+            term, kept = visit(block)
+            if term is None:
+                return state, kept
+            total, lost = state  # Kahan's sum: the gap is only as good as this gradient
+            term -= lost
+            return (total + term, (total + term - total) - term), kept
+
+        zero = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), jax.eval_shape(visit, first)[0])
+        (total, _), kept = lax.scan(add, (zero, zero), (self.blocks, *per_item))
+        return total, kept
+
+    def evaluate(self, w: Array) -> tuple[Array, Array]:
+        def visit(table: Array, share: Array) -> tuple[Array, Array]:
+            f = jnp.matmul(w, table, precision="highest")
+            floored = jnp.maximum(f, self.floor)
+            return jnp.matmul(table, share * (2 - f / floored) / floored, precision="highest"), f
+
+        return self._scan(visit, self.share)
+
+    def improves(self, old: _Point, w: Array, f: Array) -> Array:
+        """Armijo's test, summing each item's own change so that nothing cancels."""
+        below = lambda f: jnp.minimum(f / self.floor - 1, 0)
+        parabola = lambda f: below(f) * (1 - below(f) / 2)
+        ratio = jnp.maximum(f, self.floor) / jnp.maximum(old.f, self.floor)
+        gain = jnp.sum(self.share * (jnp.log(ratio) + parabola(f) - parabola(old.f)))
+        gain -= jnp.sum(w - old.w)
+        if self.strength is not None:
+            gain += self.strength * jnp.sum(jnp.log(w / old.w))
+        return gain >= 1e-4 * jnp.sum((self.full_pull(old) - 1) * (w - old.w)) - 8 * self.eps
+
+    def full_pull(self, point: _Point) -> Array:
+        return point.pull if self.strength is None else point.pull + self.strength / point.w
+
+    def gap(self, point: _Point) -> Array:
+        """By concavity, the objective at w/Σw is within Σw·max(pull) − 1 of its maximum."""
+        pull = self.full_pull(point)
+        excess = jnp.max(pull) * jnp.sum(point.w) - 1
+        # A weight that is too large costs little if it is small, but it still moves a posterior.
+        return jnp.maximum(excess, jnp.max(jnp.where(point.w > 0, jnp.abs(pull - 1), 0)))
+
+    def _hessian(self, point: _Point, chosen: Array | None = None) -> Array:
+        def visit(table: Array, root: Array) -> tuple[Array, None]:
+            rows = root * (table if chosen is None else table.at[chosen].get(mode="clip"))
+            return jnp.matmul(rows, rows.T, precision="highest"), None
+
+        curvature = self.share * point.dual / jnp.maximum(point.f, self.floor)
+        return self._scan(visit, jnp.sqrt(curvature))[0]
+
+    def target(self, point: _Point, ridge: Array) -> Array:
+        """The minimum of the quadratic model."""
+        w, gradient = point.w, 1 - point.pull
+        if self.strength is not None:
+            return quadratic.barrier(self._hessian(point), gradient, w, self.strength, ridge)
+        padded = jnp.pad(gradient, 1, constant_values=jnp.inf)
+        peak = (gradient < 0) & (gradient <= padded[2:]) & (gradient < padded[:-2])
+        free = (w > 0) | peak
+
+        def on_all() -> Array:
+            return quadratic.active_set(self._hessian(point), gradient, w, free, ridge)
+
+        def on_some() -> Array:
+            # The support comes first, then the peaks, then whatever else pulls hardest.
+            near = jnp.pad(w > 0, 1)
+            merit = 4.0 * (w > 0) + 2.0 * peak + 1.0 * (near[2:] | near[:-2])
+            merit = merit - gradient / (2 + 2 * jnp.abs(gradient))
+            _, chosen = lax.top_k(merit.astype(jnp.float32), _WORKING_SET)
+            parts = (x[chosen] for x in (gradient, w, free))
+            found = quadratic.active_set(self._hessian(point, chosen), *parts, ridge)
+            return w.at[chosen].set(found, unique_indices=True)
+
+        if self.size <= _WORKING_SET:
+            return on_all()
+        return lax.cond(jnp.sum(w > 0) <= _WORKING_SET * 3 // 4, on_some, on_all)
+
+    def start(self) -> Array:
+        """One EM step from equal weights. For α = 0 it is pooled on a few spaced components."""
+        w = jnp.full(self.size, 1 / self.size, self.share.dtype)
+        w *= self.evaluate(w)[0]
+        if self.strength is not None:
+            return w + self.strength
+        stride = -(-self.size // (_WORKING_SET // 2))
+        pooled = jnp.pad(w, (0, -self.size % stride)).reshape(-1, stride)
+        best = jnp.argmax(pooled, axis=1, keepdims=True) == jnp.arange(stride)
+        return jnp.where(best, pooled.sum(axis=1, keepdims=True), 0).ravel()[: self.size]
+
+
+def mixture_weights(
+    log_table: Callable[[Any], Array],
+    items: Any,
+    counts: Array,
+    size: int,
+    pseudo_count: Array | None,
+    start: Array | None = None,
+) -> Solution:
+    """Solve for the weights of `size` components. Not differentiable.
+
+    Args:
+        log_table: Maps a block of `items` to their log likelihoods, with a row per component.
+        items: A pytree with the items along its first axis.
+        counts: 1 for each item that counts, and 0 for the others.
+        size: The number of components.
+        pseudo_count: Items' worth of weight, spread evenly on the components; None for none.
+        start: Weights to start from, unless they are all 0.
+    """
+    problem = _Problem(log_table, items, counts, size, pseudo_count)
+
+    def step(state: tuple[_Point, Array, Array, Array, Array, int]) -> Any:
+        old, w, ridge, _, first, count = state
+        pull, f = problem.evaluate(w)
+        inverse = 1 / jnp.maximum(f, problem.floor)
+        dual = (1 - old.dual * (f - old.f)) / jnp.maximum(old.f, problem.floor)
+        new = _Point(w, f, jnp.where(first, inverse, jnp.clip(dual, inverse / 2, 2 * inverse)), pull)
+        accepted = first | problem.improves(old, w, f)
+        point, gap = select(accepted, new, old), jnp.where(accepted, problem.gap(new), jnp.inf)
+        failed = jnp.isnan(jnp.sum(w))  # rounding made the Hessian indefinite
+        ridge = jnp.where(failed, 10 * ridge, ridge)
+        trial = lax.cond(
+            (accepted | failed) & ~Solution(w, gap).converged,
+            lambda: problem.target(point, ridge),
+            lambda: old.w + (w - old.w) / 2,
+        )
+        return point, trial, ridge, gap, jnp.array(False), count + 1
+
+    def running(state: Any) -> Array:
+        return ~Solution(state[1], state[3]).converged & (state[5] < _MAX_PASSES)
+
+    w = problem.start() if start is None else lax.cond(start.sum() > 0, lambda: start, problem.start)
+    nothing = jnp.sum(counts) == 0
+    w = jnp.where(nothing, 1 / size, w)
+    blank = _Point(w, jnp.ones_like(problem.share), jnp.ones_like(problem.share), w)
+    ridge, gap = jnp.asarray(8 * problem.eps), jnp.where(nothing, 0, jnp.inf).astype(w.dtype)
+    point, _, _, gap, _, n = lax.while_loop(running, step, (blank, w, ridge, gap, jnp.array(True), 0))
+    return Solution(point.w / jnp.sum(point.w), gap), n
