@@ -37,7 +37,9 @@ def active_set(hessian: Array, gradient: Array, w: Array, free: Array, ridge: Ar
 
     def pivot(state: tuple[Array, Array, Array, Array, int]) -> tuple[Array, ...]:
         x, slope, free, _, count = state
-        step = _solve(jnp.where(free & free[:, None], hessian, identity), jnp.where(free, -slope, 0))
+        step = _solve(
+            jnp.where(free & free[:, None], hessian, identity), jnp.where(free, -slope, 0)
+        )
         room = jnp.where(step < 0, x / -step, jnp.inf)
         length = jnp.minimum(jnp.min(room), 1)
         free &= room > length

@@ -165,7 +165,7 @@ def mixture_weights(
     items: Any,
     counts: Array,
     size: int,
-    pseudo_count: Array | None,
+    pseudo_count: float | None,
     start: Array | None = None,
 ) -> Solution:
     """Solve for the weights of `size` components. Not differentiable.
@@ -185,7 +185,9 @@ def mixture_weights(
         pull, f = problem.evaluate(w)
         inverse = 1 / jnp.maximum(f, problem.floor)
         dual = (1 - old.dual * (f - old.f)) / jnp.maximum(old.f, problem.floor)
-        new = _Point(w, f, jnp.where(first, inverse, jnp.clip(dual, inverse / 2, 2 * inverse)), pull)
+        new = _Point(
+            w, f, jnp.where(first, inverse, jnp.clip(dual, inverse / 2, 2 * inverse)), pull
+        )
         accepted = first | problem.improves(old, w, f)
         point, gap = select(accepted, new, old), jnp.where(accepted, problem.gap(new), jnp.inf)
         failed = jnp.isnan(jnp.sum(w))  # rounding made the Hessian indefinite
@@ -200,10 +202,14 @@ def mixture_weights(
     def running(state: Any) -> Array:
         return ~Solution(state[1], state[3]).converged & (state[5] < _MAX_PASSES)
 
-    w = problem.start() if start is None else lax.cond(start.sum() > 0, lambda: start, problem.start)
+    w = (
+        problem.start()
+        if start is None
+        else lax.cond(start.sum() > 0, lambda: start, problem.start)
+    )
     nothing = jnp.sum(counts) == 0
     w = jnp.where(nothing, 1 / size, w)
     blank = _Point(w, jnp.ones_like(problem.share), jnp.ones_like(problem.share), w)
     ridge, gap = jnp.asarray(8 * problem.eps), jnp.where(nothing, 0, jnp.inf).astype(w.dtype)
-    point, _, _, gap, _, n = lax.while_loop(running, step, (blank, w, ridge, gap, jnp.array(True), 0))
-    return Solution(point.w / jnp.sum(point.w), gap), n
+    point, _, _, gap, *_ = lax.while_loop(running, step, (blank, w, ridge, gap, jnp.array(True), 0))
+    return Solution(point.w / jnp.sum(point.w), gap)

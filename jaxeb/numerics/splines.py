@@ -13,12 +13,15 @@ def natural_spline(x: Array, knots: Array) -> Array:
     With a constant, it spans the cubic splines whose second derivative is 0 at both ends.
     """
     x, knots = ((v - knots[0]) / (knots[-1] - knots[0]) for v in (x, knots))
+    # Knots that rounding has made equal are moved apart.
+    eps, order = jnp.finfo(x.dtype).eps, np.arange(len(knots), dtype=x.dtype)
+    knots = knots * (1 + 2 * eps * order) + eps**2 * order
     basis = _b_splines(x, knots)[1:]
     # A B-spline's second derivative at an end depends on the two nearest knots alone.
-    bends = lambda near, next: jnp.stack([1 / near, -1 / near - 1 / next, 1 / next])
+    bends = lambda near, far: jnp.stack([jnp.ones_like(near), -1 - near / far, near / far])
     second = min(2, len(knots) - 1)
     left = jnp.pad(bends(knots[1], knots[second])[1:], (0, len(basis) - 2))
-    right = jnp.pad(bends(1 - knots[-2], 1 - knots[-1 - second])[::-1], (len(basis) - 3, 0))
+    right = jnp.pad(bends(knots[-1] - knots[-2], knots[-1] - knots[-1 - second])[::-1], (len(basis) - 3, 0))
     rest = _reflect(left, jnp.column_stack([right, basis]))
     return _reflect(rest[:, 0], rest[:, 1:])
 
@@ -35,7 +38,10 @@ def _b_splines(x: Array, knots: Array) -> Array:
     basis = (jnp.sum(x >= knots[1:-1, None], axis=0) == jnp.arange(pieces)[:, None]).astype(x.dtype)
     for degree in (1, 2, 3):
         index = np.arange(len(basis))
-        lower, upper = knots[np.maximum(index - degree + 1, 0)], knots[np.minimum(index + 1, pieces)]
+        lower, upper = (
+            knots[np.maximum(index - degree + 1, 0)],
+            knots[np.minimum(index + 1, pieces)],
+        )
         rising = basis * (x - lower[:, None]) / (upper - lower)[:, None]
         basis = jnp.pad(rising, ((1, 0), (0, 0))) + jnp.pad(basis - rising, ((0, 1), (0, 0)))
     return basis

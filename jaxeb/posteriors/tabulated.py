@@ -1,7 +1,5 @@
 """Mixtures whose weights differ by unit, held as tables of components × units."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
@@ -9,9 +7,10 @@ from jax import Array, lax
 from jaxeb.core.pytree import static
 from jaxeb.numerics.special import normal_tail_and_density, safe_sqrt
 from jaxeb.posteriors.base import Distribution
+from jaxeb.posteriors.links import Link
 from jaxeb.posteriors.mixture import draw_index, solve_quantile
 
-_FAR = 1e6  # standard deviations beyond which any tail is 0
+_FAR = 1e4  # standard deviations beyond which any tail is 0
 
 
 class Tabulated(Distribution):
@@ -31,13 +30,13 @@ class Tabulated(Distribution):
     variances: Array | None
     skews: Array | None
     unit: Array
-    link: Any = static()
+    link: Link = static()
 
     @property
     def _is_atom(self) -> Array:
         return jnp.array(True) if self.variances is None else self.variances == 0
 
-    def _sum(self, terms: Array, where: Array) -> Array:
+    def _sum(self, terms: Array | int, where: Array) -> Array:
         return jnp.sum(jnp.where(where, self.weights * terms, 0), axis=0)
 
     def _smooth(self, at: Array, side: Array | int) -> tuple[Array, Array, Array]:
@@ -57,11 +56,11 @@ class Tabulated(Distribution):
         """The probability beyond x, without and with the point masses at x."""
         excess, smooth = side * (self.points - x), jnp.zeros_like(x)
         if self.variances is not None:
-            low, high = self.link.inverse(jnp.array([-jnp.inf, jnp.inf], x.dtype))
-            inside = (x > low) & (x < high)
+            low = self.link.lowest
+            inside = (x > low) & (x < self.link.highest)
             at = self.link.forward(jnp.where(inside, x, 0.5)) / self.unit
             smooth = self._smooth(jnp.where(inside, at, jnp.where(x > low, 1e30, -1e30)), side)[0]
-        beyond = (self._sum(jnp.ones(()).astype(x.dtype), self._is_atom & flag) for flag in (excess > 0, excess >= 0))
+        beyond = (self._sum(1, self._is_atom & flag) for flag in (excess > 0, excess >= 0))
         return tuple(smooth + mass for mass in beyond)  # type: ignore[return-value]
 
     def tail(self, x: Array, side: Array | int, inclusive: bool) -> Array:
@@ -70,7 +69,7 @@ class Tabulated(Distribution):
     def _tail_and_density(self, x: Array, probability: Array, side: Array) -> tuple[Array, ...]:
         tail, density, slope = self._smooth(x, side)
         beyond = self._is_atom & (side * (self.means / self.unit - x) > 0)
-        return tail + self._sum(jnp.ones_like(x), beyond), density, slope
+        return tail + self._sum(1, beyond), density, slope
 
     def _pick(self, table: Array, index: Array) -> Array:
         return jnp.sum(jnp.where(jnp.arange(len(self.weights))[:, None] == index, table, 0), axis=0)
@@ -104,7 +103,7 @@ class Tabulated(Distribution):
         if self.variances is None:
             return self._pick(self.points, index)
         smooth, means = ~self._is_atom, self.means / self.unit
-        share = self._sum(jnp.ones_like(means), smooth) + jnp.finfo(means.dtype).tiny
+        share = self._sum(1, smooth) + jnp.finfo(means.dtype).tiny
         mean = self._sum(means, smooth) / share
         sd = safe_sqrt(self._sum((means - mean) ** 2 + self.variances, smooth) / share)
         # The bound is tight, because a long step might pass over a narrow component unseen.

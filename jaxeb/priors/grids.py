@@ -1,0 +1,107 @@
+"""The rules that choose a mixture prior's grid and bandwidth from one dataset's cleaned units."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxeb.priors.regression import Units
+
+_MARGIN = 2  # standard errors of grid beyond the extreme units
+_LONGEST_GAP = 6  # standard errors between neighbours, past which the grid jumps
+
+
+class Rough(NamedTuple):
+    """The units' approximate estimates less their offsets, on the link scale.
+
+    Attributes:
+        used: Which units the prior is learned from. The others' estimates are 0.
+        typical_se: The geometric mean of their standard errors.
+    """
+
+    estimate: Array
+    se: Array
+    used: Array
+    count: Array
+    typical_se: Array
+
+    @classmethod
+    def of(cls, units: Units) -> "Rough":
+        (estimate, se), used = units.data.rough(), units.data.instructive
+        estimate = estimate if units.offset is None else estimate - units.offset
+        count = jnp.sum(used, dtype=se.dtype)
+        # One unit that is all but exact, or all but useless, must not set the scale.
+        logs = jnp.log(se)
+        mean = lambda x: jnp.sum(jnp.where(used, x, 0)) / jnp.maximum(count, 1)
+        typical = mean(logs)
+        for _ in range(3):
+            typical += mean(jnp.clip(logs - typical, -3, 3))
+        return cls(jnp.where(used, estimate, 0), se, used, count, jnp.exp(typical))
+
+    def extreme(self, values: Array, side: int) -> Array:
+        """The used units' smallest value for side −1, and largest for +1; 0 if there are none."""
+        largest = jnp.max(jnp.where(self.used, side * values, -jnp.inf))
+        return jnp.where(largest > -jnp.inf, side * largest, 0)
+
+    def densest(self) -> Array:
+        """A centre that outliers don't move: towards the median first, then a Cauchy location."""
+
+        def reweigh(step: Array, centre: Array) -> Array:
+            gap = (self.estimate - centre) / self.typical_se
+            square = jnp.clip((self.se / self.typical_se) ** 2 + gap**2, 1e-6, 1e30)
+            weights = jnp.where(self.used, 1 / jnp.where(step < 6, jnp.sqrt(square), square), 0)
+            return centre + self.typical_se * jnp.sum(weights * gap) / (jnp.sum(weights) + 1e-30)
+
+        middle = jnp.sum(self.estimate / jnp.maximum(self.count, 1))
+        return lax.fori_loop(0, 10, reweigh, middle)
+
+
+def scale_grid(rough: Rough, centre: Array, size: int) -> Array:
+    """0, then a geometric series from well below the standard errors to beyond the data."""
+    finest = jnp.maximum(rough.extreme(rough.se, -1), rough.typical_se / 20) / 8
+    reach = rough.extreme(jnp.abs(rough.estimate - centre) - rough.se, 1)
+    widest = 2 * jnp.maximum(reach, rough.typical_se)
+    steps = jnp.linspace(0, 1, size - 1, dtype=finest.dtype)
+    return jnp.pad(finest * jnp.exp(steps * jnp.log(widest / finest)), (1, 0))
+
+
+def ordered(rough: Rough) -> Array:
+    """The used estimates in order, followed by copies of the largest."""
+    return lax.sort(
+        jnp.where(rough.used, rough.estimate, rough.extreme(rough.estimate, 1)), is_stable=False
+    )
+
+
+def support_grid(units: Units, rough: Rough, values: Array, size: int) -> tuple[Array, Array]:
+    """Evenly spaced points that jump over long gaps in the ordered `values`, and their spacing.
+
+    An outlier then costs the bulk of the data a few points, however far away it is.
+    """
+    data, margin = units.data, _MARGIN * rough.typical_se
+
+    def beyond(end: float, last: Array, side: int) -> Array:
+        """A count of 0 allows any θ near the end of its range, down to what k units can detect."""
+        reach = side * (rough.estimate - last) + jnp.log1p(rough.count) + 1
+        return jnp.maximum(rough.extreme(jnp.where(data.raw == end, reach, 0), 1), margin)
+
+    below, above = beyond(data.link.lowest, values[0], -1), beyond(data.link.highest, values[-1], 1)
+    gaps, longest = jnp.diff(values, prepend=values[:1]), jnp.inf
+    for _ in range(4):
+        spacing = (jnp.sum(jnp.minimum(gaps, longest)) + below + above) / (size - 1)
+        longest = jnp.maximum(2 * spacing, _LONGEST_GAP * rough.typical_se)
+    along = jnp.cumsum(jnp.minimum(gaps, longest))
+    spacing = (along[-1] + below + above) / (size - 1)
+    wanted = spacing * jnp.arange(size, dtype=values.dtype) - below
+    after = jnp.minimum(jnp.searchsorted(along, wanted), len(along) - 1)
+    before = jnp.maximum(after - 1, 0)
+    nearest = jnp.where(wanted - along[before] < along[after] - wanted, before, after)
+    return data.link.inverse(values[nearest] + (wanted - along[nearest])), spacing
+
+
+def bandwidth(rough: Rough, values: Array) -> Array:
+    """Smoothing that keeps intervals honest: more with fewer units, and with a wider spread."""
+    count = jnp.maximum(rough.count, 1)
+    quarter = ((count - 1) / 4).astype(jnp.int32)
+    spread = (values[count.astype(jnp.int32) - 1 - quarter] - values[quarter]) / 1.35
+    by_noise = rough.typical_se * (0.35 + 1.5 * count**-0.4)
+    return by_noise * jnp.sqrt(1 + (0.5 * count**-0.2 * spread / by_noise) ** 2)

@@ -1,0 +1,175 @@
+"""The components of a mixture prior, and what each of them implies for each unit."""
+
+import math
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxeb.core.pytree import Pytree
+from jaxeb.numerics.special import safe_sqrt, shares
+from jaxeb.numerics.stirling import HALF_LOG_TWO_PI
+from jaxeb.observations.base import Observation
+from jaxeb.observations.normal import Normal
+from jaxeb.posteriors.links import FAR
+from jaxeb.priors.regression import Units
+
+_NODES, _WEIGHTS = np.polynomial.hermite_e.hermegauss(9)
+_IMPOSSIBLE = -1e30  # a log likelihood of −∞, which can still be subtracted from itself
+_MODE_STEPS = 30
+
+
+class Table(NamedTuple):
+    """Each component's posterior for each unit. Every entry broadcasts to `(m, k)`.
+
+    Attributes:
+        log_likelihood: Of the unit's data, if θ came from the component.
+        points: Where the component is, on the scale of θ.
+        means: The posterior mean on the link scale.
+        variances: The posterior variance there, in unit². None for point masses.
+        skews: The posterior skewness there. None if it is exactly 0.
+        slope: The log likelihood's derivative as the component moves, per unit of distance.
+        bend: Minus its second derivative.
+        on_prior: The weight that the posterior mean puts on the component's centre.
+        nodes: θ at the quadrature's nodes, with a leading axis; None if there is no quadrature.
+        masses: The posterior's weights on those nodes.
+    """
+
+    log_likelihood: Array
+    points: Array
+    means: Array
+    variances: Array | None = None
+    skews: Array | None = None
+    slope: Array | float = 0.0
+    bend: Array | float = 0.0
+    on_prior: Array | float = 1.0
+    nodes: Array | None = None
+    masses: Array | None = None
+
+
+class Kernels(Pytree):
+    """Components that are normal on the link scale. Each field has length m or 1.
+
+    Attributes:
+        points: Their centres, on the scale of θ.
+        variances: In `unit`², and 0 for a point mass. None if all are known to be point masses.
+        unit: A typical standard error on the link scale. In it, squares don't overflow.
+    """
+
+    points: Array
+    variances: Array | None
+    unit: Array
+
+    def depth(self, data: Observation) -> int:
+        """How many values each entry of a table is computed from."""
+        return 1 if self.variances is None or isinstance(data, Normal) else len(_NODES)
+
+    def table(self, units: Units) -> Table:
+        """The table for cleaned units."""
+        data, points = units.data, self.points[:, None]
+        centres = data.link.clipped(points)
+        inside = (points > data.link.lowest) & (points < data.link.highest)
+        if units.offset is not None:
+            centres = jnp.where(inside, centres + units.offset, centres)
+            points = jnp.where(inside, data.link.inverse(jnp.where(inside, centres, 0)), points)
+        if self.variances is None:
+            table = Table(data.log_density(points), points, centres)
+        elif isinstance(data, Normal):
+            table = _closed_form(data, points, self.variances[:, None], self.unit)
+        else:
+            sd = jnp.where(inside, safe_sqrt(self.variances)[:, None], 0)
+            table = _by_quadrature(data, points, centres, sd, self.unit)
+        logs = jnp.where(table.log_likelihood < _IMPOSSIBLE, _IMPOSSIBLE, table.log_likelihood)
+        return table._replace(log_likelihood=jnp.where(data.observed, logs, 0))
+
+
+def _closed_form(data: Normal, points: Array, variances: Array, unit: Array) -> Table:
+    limit = float(jnp.finfo(data.dtype).eps) ** -1.5
+    noise = jnp.clip(data.se / unit, 1 / limit, limit) ** 2
+    on_prior, on_data = shares(jnp.where(data.observed, noise, jnp.inf), variances)
+    gap, precision = data.y - points, 1 / (noise + variances)
+    slope = gap * (1 / unit) * precision
+    logs = 0.5 * (jnp.log(precision) - slope * (gap * (1 / unit))) - (
+        jnp.log(unit) + HALF_LOG_TWO_PI
+    )
+    # Measured from the nearer end, a precise estimate and a point mass both keep their digits.
+    means = jnp.where(on_prior < 0.5, data.y - on_prior * gap, points + on_data * gap)
+    return Table(logs, points, means, variances * on_prior, None, slope, precision, on_prior)
+
+
+def _by_quadrature(
+    data: Observation, points: Array, centres: Array, sd: Array, unit: Array
+) -> Table:
+    """Gauss-Hermite quadrature around each posterior's mode, in u = (link(θ) − centre)/sd."""
+    inputs = (data, points, centres, sd * unit)
+    mode, width = _mode(*lax.stop_gradient(inputs))
+    nodes = _NODES[:, None, None].astype(data.dtype)
+    log_rule = np.log(_WEIGHTS / math.sqrt(2 * math.pi)) + _NODES**2 / 2
+    theta, logs = _integrand(mode + width * nodes, *inputs)
+    logs += log_rule[:, None, None].astype(data.dtype)
+    top = lax.stop_gradient(jnp.max(logs, axis=0))
+    masses = jnp.exp(logs - top)
+    total = jnp.sum(masses, axis=0)
+    masses /= total
+
+    shift = jnp.sum(masses * nodes, axis=0)
+    spread = jnp.maximum(jnp.sum(masses * (nodes - shift) ** 2, axis=0), 1e-2)
+    skew = jnp.sum(masses * (nodes - shift) ** 3, axis=0) / (spread * jnp.sqrt(spread))
+    mean, variance = mode + width * shift, width**2 * spread
+    per_sd = jnp.where(sd > 0, 1 / jnp.where(sd > 0, sd, 1), 0)
+    return Table(
+        log_likelihood=top + jnp.log(total * width),
+        points=points,
+        means=centres + sd * unit * mean,
+        variances=sd**2 * variance,
+        skews=jnp.clip(skew, -1, 1),
+        slope=mean * per_sd,
+        bend=(1 - variance) * per_sd**2,
+        nodes=theta,
+        masses=masses,
+    )
+
+
+def _integrand(
+    u: Array, data: Observation, points: Array, centres: Array, sd: Array
+) -> tuple[Array, Array]:
+    smooth = sd > 0
+    theta = jnp.where(smooth, data.link.inverse(jnp.where(smooth, centres, 0) + sd * u), points)
+    logs = jnp.where(data.observed, jnp.maximum(data.log_density(theta), _IMPOSSIBLE), 0)
+    return theta, logs - u**2 / 2
+
+
+def _mode(data: Observation, points: Array, centres: Array, sd: Array) -> tuple[Array, Array]:
+    """Newton's method by parabolas through three points, which needs no derivatives."""
+    estimate, se = data.rough()
+    usable = data.observed & (jnp.abs(centres) < FAR)
+    width = jnp.where(usable, se / jnp.hypot(se, sd), 1)
+    start = jnp.where(usable, (estimate - centres) * sd * (width / se) ** 2, 0)
+    stencil = np.array([-1, 0, 1], data.dtype)[:, None, None]
+
+    def refine(state: tuple[Array, Array, Array, int]) -> tuple[Array, Array, Array, int]:
+        mode, width, moving, count = state
+        left, middle, right = _integrand(mode + width * stencil, data, points, centres, sd)[1]
+        bend = jnp.clip(2 * middle - left - right, width**2, 16)
+        step = jnp.clip(width * (right - left) / (2 * bend), -1 / sd, 1 / sd)
+        # Far from the data, rounding swamps the differences, and the component has no weight.
+        moving &= jnp.isfinite(step) & (jnp.abs(middle) * jnp.finfo(mode.dtype).eps < 0.01)
+        new = jnp.where(moving, mode + step, mode), jnp.where(moving, width / jnp.sqrt(bend), width)
+        return *new, moving & ((jnp.abs(step) > width / 4) | (jnp.abs(bend - 1) > 0.5)), count + 1
+
+    state = (start, jnp.broadcast_to(width, start.shape), jnp.ones(start.shape, bool), 0)
+    return lax.while_loop(lambda s: jnp.any(s[2]) & (s[3] < _MODE_STEPS), refine, state)[:2]
+
+
+def combine(weights: Array, log_likelihood: Array) -> tuple[Array, Array]:
+    """Each unit's posterior weights, and its log marginal likelihood.
+
+    Their derivatives are right at a weight of 0 too.
+    """
+    weights, used = weights[:, None], weights[:, None] > 0
+    logs = log_likelihood + jnp.where(used, jnp.log(jnp.where(used, weights, 1)), -jnp.inf)
+    top = lax.stop_gradient(jnp.max(logs, axis=0))
+    terms = weights * jnp.exp(jnp.minimum(log_likelihood - top, jnp.where(used, 85, 20)))
+    total = jnp.sum(terms, axis=0)
+    return terms * (1 / total), top + jnp.log(total)

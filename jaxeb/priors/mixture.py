@@ -1,0 +1,178 @@
+"""What the priors that are finite mixtures share."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxeb.core.arrays import Shape
+from jaxeb.core.checks import Check
+from jaxeb.core.pytree import static
+from jaxeb.numerics.special import safe_sqrt
+from jaxeb.observations.base import Observation
+from jaxeb.posteriors.links import IDENTITY, Link
+from jaxeb.posteriors.mixture import draw_index
+from jaxeb.priors.base import Prior
+from jaxeb.priors.grids import Rough
+from jaxeb.priors.kernels import Kernels
+from jaxeb.priors.regression import Units
+
+MAX_GRID = 2000
+"""The most components whose weights can be estimated."""
+
+PSEUDO_UNITS = 2.0
+"""Under "map", this many units' worth of weight is spread evenly on the components."""
+
+
+class MixturePrior(Prior):
+    """A mixture of components that are normal, or point masses, on the link scale."""
+
+    _link: Link | None = static(default=None, init=False)  # from the data; None for the identity
+
+    methods: ClassVar[tuple[str, ...]] = ("map", "ml")
+
+    estimable: ClassVar[tuple[str, ...]]
+    """The fields that are estimated if left as `None`. Others are chosen by rule."""
+
+    on_grid: ClassVar[bool] = False
+    """Whether the components lie along a `support`, and not around one centre."""
+
+    @property
+    def unknown(self) -> tuple[str, ...]:
+        """The fields that are left to estimate."""
+        return tuple(name for name in self.estimable if getattr(self, name) is None)
+
+    def estimates_anything(self, units: Units) -> bool:
+        return bool(self.unknown)
+
+    def gridded(self, units: Units, rough: Rough) -> Self:
+        """A copy in which the fields that are chosen by rule are filled in."""
+        return self
+
+    def kernels(self, unit: Array) -> Kernels:
+        """The components of a filled-in prior."""
+        raise NotImplementedError
+
+    def proportions(self) -> Array:
+        """The components' weights, which sum to 1."""
+        raise NotImplementedError
+
+    def log_hyperprior(self, unit: Array, unknown: tuple[str, ...], method: str) -> Array | float:
+        """What is added to the log likelihood when the `unknown` fields are estimated."""
+        return 0.0
+
+    def movers(self) -> Array | float:
+        """1 for each component that follows the field `mean`, and 0 for the others."""
+        return 1.0
+
+    def matched_to(self, units: Units) -> Self:
+        name = type(self).__name__
+        if units.covariates is not None:
+            raise ValueError(
+                f"A {name} takes no `covariates`. Pass their predicted effect as `offset=`."
+            )
+        if units.data.event_ndim:
+            raise ValueError(f"`prior` is a {name}, which is for data whose θ is a scalar.")
+        link = units.data.link
+        return super().matched_to(units)._replace(_link=None if link is IDENTITY else link)
+
+    def for_users(self) -> Self:
+        """A copy without what `matched_to` noted about the fields' present values."""
+        return self
+
+    def sample(self, key: Array, shape: Shape) -> Array:
+        weights, link = self.proportions(), self._link or IDENTITY
+        kernels, (choice_key, key) = (
+            self.kernels(jnp.ones((), weights.dtype)),
+            jax.random.split(key),
+        )
+        index = draw_index(choice_key, weights, shape)
+        pick = lambda column: jnp.broadcast_to(column, weights.shape)[index]
+        points = pick(kernels.points)
+        if kernels.variances is None:
+            return points
+        noise = safe_sqrt(pick(kernels.variances)) * jax.random.normal(key, shape, weights.dtype)
+        return jnp.where(noise == 0, points, link.inverse(link.clipped(points) + noise))
+
+    def __repr__(self) -> str:
+        shown = (f"{k}={v}" for k, v in vars(self).items() if v is not None and k[0] != "_")
+        return f"{type(self).__name__}({', '.join(shown)})"
+
+    def _check(self, name: str, ok: Callable[[Array], Array], message: str) -> list[Check]:
+        """A check on a field, if it is given."""
+        value = getattr(self, name)
+        return [] if value is None else [Check(name, ok(value), message, value)]
+
+    def _check_spread(self, name: str) -> list[Check]:
+        return self._check(
+            name, lambda x: (x >= 0) & (x < jnp.inf), "it must be finite and 0 or more."
+        )
+
+    def _check_finite(self, name: str) -> list[Check]:
+        return self._check(name, jnp.isfinite, "it must be finite.")
+
+    def _grid_size(self, grid_name: str, size: Any, default: int, dependent: str) -> int:
+        """Check the grid's shape against `size` and the field that needs it, and return its length."""
+        grid, needs_grid = getattr(self, grid_name), getattr(self, dependent) is not None
+        if grid is None:
+            if needs_grid:
+                raise ValueError(f"`{dependent}` is given, so `{grid_name}` must be too.")
+            size = default if size is None else whole_number("size", size, 3)
+        elif grid.ndim == 0 or grid.shape[-1] == 0:
+            raise ValueError(f"`{grid_name}` has shape {grid.shape}. Give a value per component.")
+        elif size not in (None, grid.shape[-1]):
+            raise ValueError(
+                f"`size` is {size}, but `{grid_name}` has {grid.shape[-1]} values. Drop `size`."
+            )
+        else:
+            size = grid.shape[-1]
+        if size > MAX_GRID and not needs_grid:
+            raise ValueError(f"`{grid_name}` would have {size} values; the limit is {MAX_GRID}.")
+        return int(size)
+
+
+def whole_number(name: str, value: Any, least: int) -> int:
+    """A setting that fixes a shape."""
+    if not isinstance(value, int | np.integer) or value < least:
+        raise ValueError(f"`{name}` is {value!r}: it must be an integer, {least} or more.")
+    return int(value)
+
+
+class FreeWeights(MixturePrior):
+    """A mixture whose field `weights` may be any point of the simplex."""
+
+    def proportions(self) -> Array:
+        weights = self.given["weights"]
+        return weights / jnp.sum(weights)
+
+    def log_hyperprior(self, unit: Array, unknown: tuple[str, ...], method: str) -> Array | float:
+        if method != "map" or "weights" not in unknown:
+            return 0.0
+        return PSEUDO_UNITS * jnp.mean(jnp.log(self.proportions()))
+
+    def _require_one_weight_each(self, grid_name: str, size: int) -> None:
+        weights = self.given.get("weights")
+        if weights is not None and weights.shape[-1:] != (size,):
+            raise ValueError(
+                f"`weights` has shape {weights.shape}. Give one for each of the {size} "
+                f"values of `{grid_name}`."
+            )
+
+    def checks(self) -> list[Check]:
+        weights = vars(self)["weights"]
+        if weights is None:
+            return []
+        positive = jnp.sum(jnp.atleast_1d(weights), axis=-1) > 0
+        return [*self._check_spread("weights"), Check("weights", positive, "they can't all be 0.")]
+
+
+def support_check(support: Array | None, data: Observation) -> list[Check]:
+    """Require that a given support lies in the range of θ."""
+    if support is None:
+        return []
+    low, high = data.link.lowest, data.link.highest
+    message = f"θ for {type(data).__name__} data lies between {low:g} and {high:g}."
+    return [Check("support", (support >= low) & (support <= high), message, support)]

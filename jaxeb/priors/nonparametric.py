@@ -1,0 +1,112 @@
+"""A prior of any shape: Kiefer and Wolfowitz's NPMLE, smoothed by default."""
+
+from collections.abc import Mapping
+from typing import ClassVar, Self
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxeb.core.arrays import ArrayLike, as_float, float_type, is_traced
+from jaxeb.core.checks import Check
+from jaxeb.core.pytree import static
+from jaxeb.observations.base import Observation
+from jaxeb.priors import grids
+from jaxeb.priors.kernels import Kernels
+from jaxeb.priors.mixture import FreeWeights, support_check
+from jaxeb.priors.regression import Units
+
+
+class NonparametricPrior(FreeWeights):
+    """link(θ) ~ Σⱼ weightsⱼ · N(link(supportⱼ), bandwidth²), for any data with a scalar θ.
+
+    A field left as `None` is estimated or chosen by rule. For the classical NPMLE, give
+    `bandwidth=0` and fit with `method="ml"`; its means are good, but its intervals are too short.
+
+    Args:
+        support: The components' centres, on the scale of θ. By default they span the data.
+        weights: One per point of a given `support`. They are rescaled to sum to 1.
+        bandwidth: The components' sd on the link scale: θ for `Normal` data, log θ for `Poisson`
+            and `SampleVariance`, logit θ for `Binomial`. It is 0 by default if `weights` are given.
+        size: The number of points in the default support, 100 unless stated.
+
+    Example:
+        >>> import jaxeb as eb
+        >>> two_points = eb.NonparametricPrior(support=[0.0, 3.0], weights=[0.8, 0.2])
+        >>> eb.fit(eb.Normal([2.0], se=1.0), two_points).mean
+        Array([1.585...], dtype=float32)
+    """
+
+    support: Array | None
+    weights: Array | None
+    bandwidth: Array | None
+    size: int = static()
+    _discrete: bool | None = static(default=None, init=False)  # set only inside `fit`
+
+    observation: ClassVar[type[Observation]] = Observation
+    field_ndim: ClassVar[Mapping[str, int]] = {"support": 1, "weights": 1}
+    on_grid: ClassVar[bool] = True
+    estimable: ClassVar[tuple[str, ...]] = ("weights",)
+
+    def __init__(
+        self,
+        *,
+        support: ArrayLike | None = None,
+        weights: ArrayLike | None = None,
+        bandwidth: ArrayLike | None = None,
+        size: int | None = None,
+    ) -> None:
+        vars(self).update(_link=None, _discrete=None, size=None)
+        if weights is not None and bandwidth is None:
+            bandwidth = np.zeros((), float_type(weights))
+        self._store(support=support, weights=weights, bandwidth=bandwidth)
+        vars(self)["size"] = self._grid_size("support", size, 100, "weights")
+        self._require_one_weight_each("support", self.size)
+
+    @classmethod
+    def empirical(cls, theta: ArrayLike) -> Self:
+        """Robbins's G: mass 1/k on each of the k values along the last axis of `theta`.
+
+        Its posterior mean is the best rule that treats each unit alone and alike, which makes it
+        the oracle of compound decision theory.
+
+        Example:
+            >>> import jaxeb as eb
+            >>> oracle = eb.NonparametricPrior.empirical([0.0, 0.0, 0.0, 0.0, 3.0])
+            >>> eb.fit(eb.Normal([2.0], se=1.0), oracle).mean
+            Array([1.585...], dtype=float32)
+        """
+        theta = as_float("theta", theta, float_type(theta))
+        return cls(
+            support=theta, weights=np.ones(theta.shape, theta.dtype) / max(theta.shape[-1:] + (1,))
+        )
+
+    def checks(self) -> list[Check]:
+        return [*self._check_finite("support"), *super().checks(), *self._check_spread("bandwidth")]
+
+    def checks_on(self, units: Units) -> list[Check]:
+        return support_check(self.support, units.data)
+
+    def matched_to(self, units: Units) -> Self:
+        # Knowing that there is no smoothing spares its quadrature, and changes no result.
+        known = self.bandwidth is not None and not is_traced(self.bandwidth)
+        discrete = known and not np.any(np.asarray(self.bandwidth))
+        return super().matched_to(units)._replace(_discrete=discrete or None)
+
+    def for_users(self) -> Self:
+        return self._replace(_discrete=None)
+
+    def gridded(self, units: Units, rough: grids.Rough) -> Self:
+        if self.support is not None and self.bandwidth is not None:
+            return self
+        support, bandwidth, values = self.support, self.bandwidth, grids.ordered(rough)
+        spacing = jnp.zeros_like(rough.count)
+        if support is None:
+            support, spacing = grids.support_grid(units, rough, values, self.size)
+        if bandwidth is None:
+            bandwidth = jnp.maximum(grids.bandwidth(rough, values), 0.6 * spacing)
+        return self._replace(support=support, bandwidth=bandwidth)
+
+    def kernels(self, unit: Array) -> Kernels:
+        variances = None if self._discrete else (self.given["bandwidth"][None] / unit) ** 2
+        return Kernels(self.given["support"], variances, unit)
