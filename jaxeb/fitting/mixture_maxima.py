@@ -15,7 +15,7 @@ from jaxeb.numerics.roots import Bracket, safeguard
 from jaxeb.numerics.simplex import mixture_weights
 from jaxeb.priors.grids import Rough
 from jaxeb.priors.log_spline import LogSplinePrior
-from jaxeb.priors.mixture import PSEUDO_UNITS, FreeWeights, MixturePrior
+from jaxeb.priors.mixture import FreeWeights, MixturePrior
 from jaxeb.priors.point_normal import PointNormalPrior
 
 Optimizer = optax.GradientTransformation | None
@@ -45,7 +45,7 @@ def _weights(prior: Any, objective: Objective, start: Array | None = None) -> tu
         units,
         units.data.observed.astype(units.data.dtype),
         prior.size,
-        PSEUDO_UNITS if objective.method == "map" else None,
+        prior.pseudo_units if objective.method == "map" else None,
         start,
     )
     return solution.weights, solution.converged

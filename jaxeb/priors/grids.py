@@ -57,10 +57,14 @@ class Rough(NamedTuple):
 
 
 def scale_grid(rough: Rough, centre: Array, size: int) -> Array:
-    """0, then a geometric series from well below the standard errors to beyond the data."""
-    finest = jnp.maximum(rough.extreme(rough.se, -1), rough.typical_se / 20) / 8
+    """0, then a geometric series from the least scale that k units can detect to beyond the data.
+
+    Finer scales would only draw the pseudo-units towards complete pooling.
+    """
+    finest = jnp.maximum(rough.extreme(rough.se, -1), rough.typical_se / 20)
+    finest *= jnp.maximum(rough.count, 1) ** -0.3
     reach = rough.extreme(jnp.abs(rough.estimate - centre) - rough.se, 1)
-    widest = 2 * jnp.maximum(reach, rough.typical_se)
+    widest = 2 * jnp.maximum(reach, 2 * rough.typical_se)
     steps = jnp.linspace(0, 1, size - 1, dtype=finest.dtype)
     return jnp.pad(finest * jnp.exp(steps * jnp.log(widest / finest)), (1, 0))
 
@@ -103,5 +107,5 @@ def bandwidth(rough: Rough, values: Array) -> Array:
     count = jnp.maximum(rough.count, 1)
     quarter = ((count - 1) / 4).astype(jnp.int32)
     spread = (values[count.astype(jnp.int32) - 1 - quarter] - values[quarter]) / 1.35
-    by_noise = rough.typical_se * (0.35 + 1.5 * count**-0.4)
+    by_noise = rough.typical_se * (0.3 + 1.3 * count**-0.4)
     return by_noise * jnp.sqrt(1 + (0.5 * count**-0.2 * spread / by_noise) ** 2)

@@ -23,9 +23,6 @@ from jaxeb.priors.regression import Units
 MAX_GRID = 2000
 """The most components whose weights can be estimated."""
 
-PSEUDO_UNITS = 2.0
-"""Under "map", this many units' worth of weight is spread evenly on the components."""
-
 
 class MixturePrior(Prior):
     """A mixture of components that are normal, or point masses, on the link scale."""
@@ -36,6 +33,9 @@ class MixturePrior(Prior):
 
     estimable: ClassVar[tuple[str, ...]]
     """The fields that are estimated if left as `None`. Others are chosen by rule."""
+
+    pseudo_units: ClassVar[float] = 2.0
+    """Under "map", this many units' worth of weight is spread evenly on the components."""
 
     on_grid: ClassVar[bool] = False
     """Whether the components lie along a `support`, and not around one centre."""
@@ -151,7 +151,7 @@ class FreeWeights(MixturePrior):
     def log_hyperprior(self, unit: Array, unknown: tuple[str, ...], method: str) -> Array | float:
         if method != "map" or "weights" not in unknown:
             return 0.0
-        return PSEUDO_UNITS * jnp.mean(jnp.log(self.proportions()))
+        return self.pseudo_units * jnp.mean(jnp.log(self.proportions()))
 
     def _require_one_weight_each(self, grid_name: str, size: int) -> None:
         weights = self.given.get("weights")

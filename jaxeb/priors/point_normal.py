@@ -10,7 +10,7 @@ from jaxeb.core.checks import Check
 from jaxeb.observations.base import Observation
 from jaxeb.observations.normal import Normal
 from jaxeb.priors.kernels import Kernels
-from jaxeb.priors.mixture import PSEUDO_UNITS, MixturePrior
+from jaxeb.priors.mixture import MixturePrior
 
 
 class PointNormalPrior(MixturePrior):
@@ -65,7 +65,7 @@ class PointNormalPrior(MixturePrior):
     def log_hyperprior(self, unit: Array, unknown: tuple[str, ...], method: str) -> Array | float:
         total: Array | float = 0.0
         if method == "map" and "null_weight" in unknown:
-            total += PSEUDO_UNITS * jnp.mean(jnp.log(self.proportions()))
+            total += self.pseudo_units * jnp.mean(jnp.log(self.proportions()))
         if method == "map" and "variance" in unknown:
             # Near 0 this is Morris's adjustment, which keeps the slab from collapsing.
             variance = self.given["variance"] / unit / unit

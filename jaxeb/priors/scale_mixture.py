@@ -42,6 +42,7 @@ class ScaleMixturePrior(FreeWeights):
 
     observation: ClassVar[type[Observation]] = Normal
     field_ndim: ClassVar[Mapping[str, int]] = {"scales": 1, "weights": 1}
+    pseudo_units: ClassVar[float] = 5.0
     estimable: ClassVar[tuple[str, ...]] = ("mean", "weights")
 
     def __init__(
