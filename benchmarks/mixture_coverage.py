@@ -17,7 +17,14 @@ PRIORS = {
     "LogSplinePrior": eb.LogSplinePrior(),
 }
 # Each k is masked out of a wider array, so that few shapes are compiled. Then come the datasets.
-SIZES = {4: (10, 1000), 6: (10, 1000), 10: (10, 1000), 30: (100, 200), 100: (100, 200), 1000: (1000, 48)}
+SIZES = {
+    4: (10, 1000),
+    6: (10, 1000),
+    10: (10, 1000),
+    30: (100, 200),
+    100: (100, 200),
+    1000: (1000, 48),
+}
 rng = np.random.default_rng(0)
 
 

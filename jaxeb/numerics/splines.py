@@ -21,7 +21,9 @@ def natural_spline(x: Array, knots: Array) -> Array:
     bends = lambda near, far: jnp.stack([jnp.ones_like(near), -1 - near / far, near / far])
     second = min(2, len(knots) - 1)
     left = jnp.pad(bends(knots[1], knots[second])[1:], (0, len(basis) - 2))
-    right = jnp.pad(bends(knots[-1] - knots[-2], knots[-1] - knots[-1 - second])[::-1], (len(basis) - 3, 0))
+    right = jnp.pad(
+        bends(knots[-1] - knots[-2], knots[-1] - knots[-1 - second])[::-1], (len(basis) - 3, 0)
+    )
     rest = _reflect(left, jnp.column_stack([right, basis]))
     return _reflect(rest[:, 0], rest[:, 1:])
 

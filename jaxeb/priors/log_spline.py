@@ -1,5 +1,6 @@
 """A smooth prior on a grid: Efron's g-modelling."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import ClassVar, Self
 
@@ -47,6 +48,7 @@ class LogSplinePrior(MixturePrior):
     penalty: Array
     basis_size: int = static()
     size: int = static()
+    _basis: Array | None = dataclasses.field(default=None, init=False)  # set only inside `fit`
 
     observation: ClassVar[type[Observation]] = Observation
     field_ndim: ClassVar[Mapping[str, int]] = {"support": 1, "spline_coef": 1}
@@ -63,7 +65,7 @@ class LogSplinePrior(MixturePrior):
         size: int | None = None,
     ) -> None:
         vars(self).update(
-            _link=None, size=None, basis_size=whole_number("basis_size", basis_size, 1)
+            _link=None, _basis=None, size=None, basis_size=whole_number("basis_size", basis_size, 1)
         )
         self._store(
             support=support, spline_coef=spline_coef, penalty=0 if penalty is None else penalty
@@ -110,22 +112,25 @@ class LogSplinePrior(MixturePrior):
         return cleaned._replace(support=jnp.where(valid, self.support, harmless))
 
     def gridded(self, units: Units, rough: grids.Rough) -> Self:
-        if self.support is not None:
-            return self
-        support, _ = grids.support_grid(units, rough, grids.ordered(rough), self.size)
-        return self._replace(support=support)
+        support = self.support
+        if support is None:
+            support, _ = grids.support_grid(units, rough, grids.ordered(rough), self.size)
+        return self._replace(support=support, _basis=_spline_basis(support, self.basis_size))
+
+    def for_users(self) -> Self:
+        return self._replace(_basis=None)
 
     def kernels(self, unit: Array) -> Kernels:
         return Kernels(self.given["support"], None, unit)
 
     def proportions(self) -> Array:
-        return _weights(self.given["support"], self.given["spline_coef"])
+        return _weights(self.given["support"], self.given["spline_coef"], self._basis)
 
     def log_hyperprior(self, unit: Array, unknown: tuple[str, ...], method: str) -> Array:
         return -self.penalty * safe_sqrt(jnp.sum(self.given["spline_coef"] ** 2))
 
 
-def spline_basis(support: Array, size: int) -> Array:
+def _spline_basis(support: Array, size: int) -> Array:
     """Rows that are centred and of unit length, with knots at the support's quantiles."""
     place = np.linspace(0, len(support) - 1, size + 1)
     below = np.minimum(place.astype(int), len(support) - 2)
@@ -135,8 +140,9 @@ def spline_basis(support: Array, size: int) -> Array:
     return basis / jnp.linalg.norm(basis, axis=1, keepdims=True)
 
 
-def _weights(support: Array, coef: Array) -> Array:
-    return jax.nn.softmax(matmul(spline_basis(support, len(coef)).T, coef))
+def _weights(support: Array, coef: Array, basis: Array | None = None) -> Array:
+    basis = _spline_basis(support, len(coef)) if basis is None else basis
+    return jax.nn.softmax(matmul(basis.T, coef))
 
 
 _batched_weights = jax.jit(jnp.vectorize(_weights, signature="(m),(p)->(m)"))

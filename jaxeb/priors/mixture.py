@@ -80,7 +80,7 @@ class MixturePrior(Prior):
         return super().matched_to(units)._replace(_link=None if link is IDENTITY else link)
 
     def for_users(self) -> Self:
-        """A copy without what `matched_to` noted about the fields' present values."""
+        """A copy without what `fit` worked out from the fields' present values."""
         return self
 
     def sample(self, key: Array, shape: Shape) -> Array:

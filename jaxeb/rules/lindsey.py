@@ -30,43 +30,50 @@ def _value(coef: Array, inputs: _Likelihood) -> Array:
     return -jax.nn.logsumexp(inputs.log_mass + matmul(inputs.basis.T, coef))
 
 
-def fit_log_ratio(
+def log_ratio_derivatives(
     x: Array, log_base: Callable[[Array], Array]
-) -> tuple[Callable[[Array], Array], Array, Array]:
+) -> tuple[tuple[Array, Array], Array, Array]:
     """Fit f = h·exp(s) on the range of x, where s is a natural spline plus a quadratic.
 
     Returns:
-        s as a function of a scalar, whether the data could support it, and whether it converged.
+        s′ and s″ at x, whether the data could support a fit, and whether it converged.
     """
     k, ordered = len(x), jnp.sort(x)
     pieces = int(np.clip(round(k**0.25) - 1, 1, 12))
-    even = jnp.linspace(0, 1, pieces + 1, dtype=x.dtype)
+    even = np.linspace(0, 1, pieces + 1, dtype=x.dtype)
     enough = (ordered[-1] > ordered[0]) & (k >= _FEWEST_UNITS)
     origin, length = ordered[0], jnp.where(enough, ordered[-1] - ordered[0], 1)
     quantiles = (ordered[np.linspace(0, k - 1, pieces + 1).astype(int)] - origin) / length
-    knots = jnp.where(enough, 0.99 * quantiles + 0.01 * even, even)  # ties can't make two equal
-
-    def raw_basis(t: Array) -> Array:
-        return jnp.concatenate([t[None] ** 2, natural_spline(t, knots)])
+    knots = jnp.where(enough, 0.999 * quantiles + 0.001 * even, even)  # ties can't make two equal
 
     widths = jnp.diff(knots)[:, None]
     nodes = jnp.ravel(knots[:-1, None] + widths * ((_NODES + 1) / 2).astype(x.dtype))
-    rule = np.tile(_WEIGHTS / 2 / pieces, pieces).astype(x.dtype)
-    logs = jnp.where(enough, log_base(jnp.where(enough, origin + length * nodes, origin)), 0)
+    rule = jnp.asarray(np.tile(_WEIGHTS / 2 / pieces, pieces), x.dtype)
+    log_mass = log_base(jnp.where(enough, origin + length * nodes, origin))
+    log_mass += jnp.log(rule * jnp.repeat(widths, len(_NODES)))
+
+    places = jnp.append(nodes, jnp.where(enough, (x - origin) / length, 0.5))
+    functions = lambda t: jnp.concatenate([t[None] ** 2, natural_spline(t, knots)])
+    values, slopes, bends = with_two_derivatives(functions, places)
+    rows = values[:, :-k] - jnp.mean(values[:, -k:], axis=1, keepdims=True)
 
     # Each piece holds as many units as the next, so this basis is near orthonormal on the data.
-    rows = lax.stop_gradient(raw_basis(nodes))
-    average = matmul(rows, jnp.asarray(rule))[:, None]
-    transform, norms = orthogonalise(rows - average, jnp.asarray(rule))
+    centred = lax.stop_gradient(rows - matmul(rows, rule)[:, None])
+    transform, norms = orthogonalise(centred, rule)
     transform /= jnp.sqrt(norms)[:, None]
-    basis = lambda t: matmul(transform, raw_basis(t) - average)
-    log_mass = logs + jnp.log(rule * jnp.repeat(widths, len(_NODES)))
-    start = lax.stop_gradient(matmul(basis(nodes), rule * (np.log(rule) - log_mass)))
-    place = jnp.where(enough, (x - origin) / length, 0.5)
-    centred = basis(nodes) - jnp.mean(basis(place), axis=1, keepdims=True)
-    log_mass += matmul(centred.T, start)
-    inputs = _Likelihood(centred, log_mass - lax.stop_gradient(jnp.max(log_mass)))
+    start = matmul(transform, matmul(centred, rule * lax.stop_gradient(jnp.log(rule) - log_mass)))
+    basis = matmul(transform, rows)
+    log_mass += matmul(basis.T, start)
+    inputs = _Likelihood(basis, log_mass - lax.stop_gradient(jnp.max(log_mass)))
     constant = lax.stop_gradient(inputs)
     coef, converged = climb(lambda c: _value(c, constant), jnp.zeros_like(start), skip=~enough)
     coef = start + implicit_maximum(_value, coef, inputs, jnp.full(coef.shape, enough))
-    return lambda x: jnp.sum(coef * basis((x[None] - origin) / length)[:, 0]), enough, converged
+    slope, bend = (matmul(d[:, -k:].T, matmul(transform.T, coef)) / length for d in (slopes, bends))
+    return (slope, bend / length), enough, converged
+
+
+def with_two_derivatives(function: Callable[[Array], Array], x: Array) -> tuple[Array, ...]:
+    """The value, slope and curvature of a function that acts on each element alone."""
+    along = lambda f, x: jax.jvp(f, (x,), (jnp.ones_like(x),))
+    (value, slope), (_, bend) = along(lambda x: along(function, x), x)
+    return value, slope, bend

@@ -6,17 +6,19 @@ from typing import NamedTuple, TypeAlias
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.tree_util import Partial
 
 from jaxeb.core.arrays import ArrayLike, as_float, float_type
 from jaxeb.core.batching import over_datasets
 from jaxeb.core.checks import Check, passes, require
+from jaxeb.core.functions import Function
 from jaxeb.numerics.loops import select
 from jaxeb.observations.normal import Normal
-from jaxeb.rules.lindsey import fit_log_ratio
+from jaxeb.rules.lindsey import log_ratio_derivatives, with_two_derivatives
 from jaxeb.rules.marginal import alike, require_kind, through_fitted_marginal
 
 LogDensity: TypeAlias = Callable[[Array], Array]
+
+_EXAMPLE = "lambda x: -x**2 / 2"
 
 
 def tweedie(data: Normal, *, log_density: LogDensity | None = None) -> Array:
@@ -41,7 +43,7 @@ def tweedie(data: Normal, *, log_density: LogDensity | None = None) -> Array:
     require_kind(data, Normal, several=False)
     require(_normal_checks, data)
     return over_datasets(
-        _tweedie, data.shape[:-1], data, shared=(_as_pytree("log_density", log_density),)
+        _tweedie, data.shape[:-1], data, shared=(Function.of("log_density", log_density, _EXAMPLE),)
     )
 
 
@@ -93,8 +95,8 @@ def tweedie_natural(
     x = as_float("x", x, float_type(x))
     if x.ndim == 0 or x.shape[-1] < (1 if log_density else 2):
         raise ValueError(f"`x` has shape {x.shape}. Give the units along its last axis.")
-    base = _as_pytree("log_base", log_base)
-    density = None if log_density is None else _as_pytree("log_density", log_density)
+    base = Function.of("log_base", log_base, _EXAMPLE)
+    density = None if log_density is None else Function.of("log_density", log_density, _EXAMPLE)
     require(_natural_checks, x, base)
     return over_datasets(_natural, x.shape[:-1], x, shared=(base, density))
 
@@ -109,8 +111,8 @@ def _natural(x: Array, log_base: LogDensity, log_density: LogDensity | None) -> 
     x = jnp.where(valid, x, 0.5)
     flat = [-derivative for derivative in _derivatives(log_base, x)]
     if log_density is None:
-        log_ratio, enough, converged = fit_log_ratio(x, _elementwise(log_base))
-        slope, bend = select(enough, _derivatives(log_ratio, x), tuple(flat))
+        fitted, enough, converged = log_ratio_derivatives(x, _elementwise(log_base))
+        slope, bend = select(enough, fitted, tuple(flat))
         valid &= converged
     else:
         slope, bend = map(jnp.add, _derivatives(log_density, x), flat)
@@ -121,12 +123,5 @@ def _elementwise(function: LogDensity) -> LogDensity:
     return jnp.vectorize(lambda x: jnp.asarray(function(x), x.dtype).reshape(()))
 
 
-def _derivatives(function: LogDensity, x: Array) -> tuple[Array, Array]:
-    along = lambda f, x: jax.jvp(f, (x,), (jnp.ones_like(x),))
-    return along(lambda x: along(_elementwise(function), x)[1], x)
-
-
-def _as_pytree(name: str, function: LogDensity) -> Partial:
-    if not callable(function):
-        raise ValueError(f"`{name}` must be a function of a scalar, such as `lambda x: -x**2 / 2`.")
-    return function if isinstance(function, Partial) else Partial(function)
+def _derivatives(function: LogDensity, x: Array) -> tuple[Array, ...]:
+    return with_two_derivatives(_elementwise(function), x)[1:]
