@@ -122,12 +122,14 @@ def _log_spline(prior: LogSplinePrior, objective: Objective, optimizer: Optimize
 
 @find_peak.register
 def _point_normal(prior: PointNormalPrior, objective: Objective, optimizer: Optimizer) -> Peak:
-    lower, upper, _ = objective.coordinates.ranges
+    coordinates = objective.coordinates
+    lower, upper, _ = coordinates.ranges
+    origin = jnp.where(lower == -np.inf, coordinates.origin / coordinates.unit, 0)
 
     def climb_from_best(candidates: Array) -> tuple[Array, Array, Array]:
         values = lax.map(objective.value, candidates)
         start = candidates[jnp.argmax(jnp.where(jnp.isnan(values), -jnp.inf, values))]
-        x, converged = climb(objective.value, start, (lower, upper), optimizer)
+        x, converged = climb(objective.value, start, (lower, upper), optimizer, origin=origin)
         return x, converged, objective.value(x)
 
     xs, converged, values = lax.map(climb_from_best, _point_normal_scan(prior, objective))

@@ -55,10 +55,12 @@ def climb(
     bounds: tuple[Any, Any] = (-jnp.inf, jnp.inf),
     optimizer: optax.GradientTransformation | None = None,
     skip: Array | bool = False,
+    origin: Array | float = 0.0,
 ) -> tuple[Array, Array]:
     """A local maximum of `value`, which should be of order 1, and whether it was reached.
 
-    Not differentiable. With `skip`, `start` is returned.
+    Not differentiable. With `skip`, `start` is returned. If `value` adds an `origin` to x, say so,
+    because that limits how finely x can be resolved.
     """
     steps = _NEWTON_STEPS if optimizer is None else _OTHER_STEPS
     optimizer = optax.with_extra_args_support(optimizer or searching_newton())
@@ -73,6 +75,7 @@ def climb(
         x, _, _, optimizer_state, count = state
         curvature, (level, gradient) = jax.jacfwd(slope, has_aux=True)(x)
         held = ((x <= bounds[0]) & (gradient >= 0)) | ((x >= bounds[1]) & (gradient <= 0))
+        held |= jnp.abs(gradient) <= eps * jnp.abs(origin + x) * diagonal(curvature)
         gradient = jnp.where(held, 0, gradient)
         curvature, scale = _restricted(curvature, ~held)
         # Where the function is not concave, the curvatures' sizes still give a way up.
@@ -88,7 +91,7 @@ def climb(
             value_fn=lambda x: loss(jnp.clip(x, *bounds)),
             newton=newton,
         )
-        promised = jnp.sum(jnp.where(jnp.abs(newton) > 4 * eps * jnp.abs(x), newton, 0) * -gradient)
+        promised = -jnp.sum(newton * gradient)
         arrived = jnp.abs(promised) < eps**1.4
         moved = jnp.clip(optax.apply_updates(x, update), *bounds)
         stalled = jnp.all(moved == x) | jnp.isnan(promised)

@@ -16,7 +16,7 @@ from jaxeb.numerics.blocks import split
 from jaxeb.numerics.loops import select
 
 _MAX_PASSES = 300
-_STORED_ENTRIES = 2**28  # a larger table is recomputed on every pass
+_STORED_BYTES = 2**30  # a larger table is recomputed on every pass
 _WORKING_SET = 32
 
 
@@ -62,7 +62,7 @@ class _Problem:
             return jnp.where(logs < -40, 0, jnp.exp(logs))
 
         self.table, self.blocks = table, split(items, size)
-        if self.share.size * size * counts.dtype.itemsize <= 4 * _STORED_ENTRIES:
+        if self.share.size * size * counts.dtype.itemsize <= _STORED_BYTES:
             self.table, self.blocks = lambda block: block, self._scan(lambda t: (None, t))[1]
 
     def _scan(self, function: Callable[..., Any], *per_item: Array) -> Any:

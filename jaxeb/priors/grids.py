@@ -5,6 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxeb.posteriors.links import IDENTITY
 from jaxeb.priors.regression import Units
 
 _MARGIN = 2  # standard errors of grid beyond the extreme units
@@ -36,7 +37,16 @@ class Rough(NamedTuple):
         typical = mean(logs)
         for _ in range(3):
             typical += mean(jnp.clip(logs - typical, -3, 3))
-        return cls(jnp.where(used, estimate, 0), se, used, count, jnp.exp(typical))
+        typical, estimate = jnp.exp(typical), jnp.where(used, estimate, 0)
+        if units.data.link is IDENTITY:
+            # Nor must the noise in such a unit stretch the grid.
+            weights = 1 / (1 + jnp.minimum(se / typical, 1e15) ** 2)
+            centre = mean(weights * estimate) / jnp.where(count > 0, mean(weights), 1)
+            slack = 3 * jnp.maximum(se - 4 * typical, 0)
+            near = jnp.abs(estimate - centre) < slack
+            pulled = jnp.where(near, centre, estimate - jnp.sign(estimate - centre) * slack)
+            estimate = jnp.where(used, pulled, 0)
+        return cls(estimate, se, used, count, typical)
 
     def extreme(self, values: Array, side: int) -> Array:
         """The used units' smallest value for side −1, and largest for +1; 0 if there are none."""
@@ -89,10 +99,14 @@ def support_grid(units: Units, rough: Rough, values: Array, size: int) -> tuple[
         return jnp.maximum(rough.extreme(jnp.where(data.raw == end, reach, 0), 1), margin)
 
     below, above = beyond(data.link.lowest, values[0], -1), beyond(data.link.highest, values[-1], 1)
-    gaps, longest = jnp.diff(values, prepend=values[:1]), jnp.inf
-    for _ in range(4):
+    gaps = jnp.diff(values, prepend=values[:1])
+
+    def shorten(_: Array, longest: Array) -> Array:
+        """A gap keeps two spacings, so that the units on each side of it have a point nearby."""
         spacing = (jnp.sum(jnp.minimum(gaps, longest)) + below + above) / (size - 1)
-        longest = jnp.maximum(2 * spacing, _LONGEST_GAP * rough.typical_se)
+        return jnp.maximum(2 * spacing, _LONGEST_GAP * rough.typical_se)
+
+    longest = lax.fori_loop(0, 12, shorten, jnp.full_like(margin, jnp.inf))
     along = jnp.cumsum(jnp.minimum(gaps, longest))
     spacing = (along[-1] + below + above) / (size - 1)
     wanted = spacing * jnp.arange(size, dtype=values.dtype) - below

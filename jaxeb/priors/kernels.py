@@ -73,10 +73,13 @@ class Kernels(Pytree):
         if units.offset is not None:
             centres = jnp.where(inside, centres + units.offset, centres)
             points = jnp.where(inside, data.link.inverse(jnp.where(inside, centres, 0)), points)
-        if self.variances is None:
+        if isinstance(data, Normal):
+            variances = jnp.zeros(1, data.dtype) if self.variances is None else self.variances
+            table = _closed_form(data, points, variances[:, None], self.unit)
+            if self.variances is None:
+                table = Table(table.log_likelihood, points, centres)
+        elif self.variances is None:
             table = Table(data.log_density(points), points, centres)
-        elif isinstance(data, Normal):
-            table = _closed_form(data, points, self.variances[:, None], self.unit)
         else:
             sd = jnp.where(inside, safe_sqrt(self.variances)[:, None], 0)
             table = _by_quadrature(data, points, centres, sd, self.unit)
@@ -86,13 +89,15 @@ class Kernels(Pytree):
 
 def _closed_form(data: Normal, points: Array, variances: Array, unit: Array) -> Table:
     limit = float(jnp.finfo(data.dtype).eps) ** -1.5
+    # A unit that is too noisy to square has the same likelihood under every component.
+    faint = ~data.observed | (data.se > limit * unit)
     noise = jnp.clip(data.se / unit, 1 / limit, limit) ** 2
-    on_prior, on_data = shares(jnp.where(data.observed, noise, jnp.inf), variances)
+    on_prior, on_data = shares(jnp.where(faint, jnp.inf, noise), variances)
     gap, precision = data.y - points, 1 / (noise + variances)
-    slope = gap * (1 / unit) * precision
-    logs = 0.5 * (jnp.log(precision) - slope * (gap * (1 / unit))) - (
-        jnp.log(unit) + HALF_LOG_TWO_PI
-    )
+    distance = gap * jnp.where(faint, 0, 1 / unit)
+    slope = distance * precision
+    logs = 0.5 * (jnp.log(precision) - slope * distance) - (jnp.log(unit) + HALF_LOG_TWO_PI)
+    logs = jnp.where(faint, data.log_density(points[0]), logs)
     # Measured from the nearer end, a precise estimate and a point mass both keep their digits.
     means = jnp.where(on_prior < 0.5, data.y - on_prior * gap, points + on_data * gap)
     return Table(logs, points, means, variances * on_prior, None, slope, precision, on_prior)

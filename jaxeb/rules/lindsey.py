@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from scipy.special import ndtr, ndtri
 
 from jaxeb.numerics.climb import climb, implicit_maximum
 from jaxeb.numerics.linalg import matmul, orthogonalise
@@ -39,11 +40,13 @@ def log_ratio_derivatives(
         s′ and s″ at x, whether the data could support a fit, and whether it converged.
     """
     k, ordered = len(x), jnp.sort(x)
-    pieces = int(np.clip(round(k**0.25) - 1, 1, 12))
+    pieces = max(int(1.5 * np.log10(k)), 1)
     even = np.linspace(0, 1, pieces + 1, dtype=x.dtype)
     enough = (ordered[-1] > ordered[0]) & (k >= _FEWEST_UNITS)
     origin, length = ordered[0], jnp.where(enough, ordered[-1] - ordered[0], 1)
-    quantiles = (ordered[np.linspace(0, k - 1, pieces + 1).astype(int)] - origin) / length
+    # Evenly spaced normal scores put knots in the tails too, where sparse effects bend the density.
+    ranks = (k * ndtr((1 - 2 * even.astype(float)) * ndtri(0.5 / k))).astype(int)
+    quantiles = (ordered[ranks] - origin) / length
     knots = jnp.where(enough, 0.999 * quantiles + 0.001 * even, even)  # ties can't make two equal
 
     widths = jnp.diff(knots)[:, None]
@@ -57,7 +60,7 @@ def log_ratio_derivatives(
     values, slopes, bends = with_two_derivatives(functions, places)
     rows = values[:, :-k] - jnp.mean(values[:, -k:], axis=1, keepdims=True)
 
-    # Each piece holds as many units as the next, so this basis is near orthonormal on the data.
+    # Newton's method starts from about equal mass on every piece, in a basis orthonormal for that.
     centred = lax.stop_gradient(rows - matmul(rows, rule)[:, None])
     transform, norms = orthogonalise(centred, rule)
     transform /= jnp.sqrt(norms)[:, None]
