@@ -6,7 +6,7 @@ from scipy import optimize, special
 
 import jaxeb as eb
 
-rng = np.random.default_rng(0)
+rng = np.random.default_rng(1)  # the truths have their own generator
 
 
 def lindsey(y, degree=5, bins=60):

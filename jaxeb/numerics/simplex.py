@@ -18,6 +18,7 @@ from jaxeb.numerics.loops import select
 _MAX_PASSES = 300
 _STORED_BYTES = 2**30  # a larger table is recomputed on every pass
 _WORKING_SET = 32
+_DRAWS = 4096
 
 
 class Solution(NamedTuple):
@@ -61,6 +62,7 @@ class _Problem:
             logs = logs - jnp.max(logs, axis=0)
             return jnp.where(logs < -40, 0, jnp.exp(logs))
 
+        self.fresh_table, self.items, self.last = table, items, len(counts) - 1
         self.table, self.blocks = table, split(items, size)
         if self.share.size * size * counts.dtype.itemsize <= _STORED_BYTES:
             self.table, self.blocks = lambda block: block, self._scan(lambda t: (None, t))[1]
@@ -114,25 +116,44 @@ class _Problem:
         # A weight that is too large costs little if it is small, but it still moves a posterior.
         return jnp.maximum(excess, jnp.max(jnp.where(point.w > 0, jnp.abs(pull - 1), 0)))
 
-    def _hessian(self, point: _Point, chosen: Array | None = None) -> Array:
-        def visit(table: Array, root: Array) -> tuple[Array, None]:
+    def _hessian(self, point: _Point, step: Array) -> Callable[..., Array]:
+        """The Hessian as a function of the chosen components. Many items are sampled from."""
+        inverse = 1 / jnp.maximum(point.f, self.floor)
+        curvature, draws = self.share * point.dual * inverse, max(_DRAWS, 20 * self.size)
+
+        def gram(table: Array, root: Array, chosen: Array | None) -> Array:
             rows = root * (table if chosen is None else table.at[chosen].get(mode="clip"))
-            return jnp.matmul(rows, rows.T, precision="highest"), None
+            return jnp.matmul(rows, rows.T, precision="highest")
 
-        curvature = self.share * point.dual / jnp.maximum(point.f, self.floor)
-        return self._scan(visit, jnp.sqrt(curvature))[0]
+        if self.share.size <= 2 * draws:
+            root = jnp.sqrt(curvature)
+            return lambda chosen: self._scan(lambda *block: (gram(*block, chosen), None), root)[0]
 
-    def target(self, point: _Point, ridge: Array) -> Array:
+        # Chances in proportion to 1/f give the tails as many draws as the bulk. The draws are
+        # systematic, and start elsewhere at each step, so that no error persists.
+        chance = jnp.ravel(self.share * (inverse + jnp.sum(self.share * inverse) / 4))
+        running = jnp.cumsum(chance)
+        levels = (jnp.arange(draws) + (0.618 * step + 0.5) % 1).astype(chance.dtype)
+        drawn = jnp.minimum(jnp.searchsorted(running, levels * (running[-1] / draws)), self.last)
+        weight = curvature.ravel()[drawn] * running[-1] / (draws * chance[drawn])
+        root = jnp.sqrt(jnp.where(chance[drawn] > 0, weight, 0))
+        table = self.fresh_table(jax.tree.map(lambda x: x[drawn], self.items))
+        # By Jensen's inequality the diagonal is at least pull², even where the draws miss it.
+        missed = jnp.maximum(point.pull**2 / 2 - jnp.sum((root * table) ** 2, axis=1), 0)
+        return lambda chosen: gram(table, root, chosen) + jnp.diag(missed if chosen is None else missed[chosen])
+
+    def target(self, point: _Point, ridge: Array, step: Array) -> Array:
         """The minimum of the quadratic model."""
+        hessian = self._hessian(point, step)
         w, gradient = point.w, 1 - point.pull
         if self.strength is not None:
-            return quadratic.barrier(self._hessian(point), gradient, w, self.strength, ridge)
+            return quadratic.barrier(hessian(None), gradient, w, self.strength, ridge)
         padded = jnp.pad(gradient, 1, constant_values=jnp.inf)
         peak = (gradient < 0) & (gradient <= padded[2:]) & (gradient < padded[:-2])
         free = (w > 0) | peak
 
         def on_all() -> Array:
-            return quadratic.active_set(self._hessian(point), gradient, w, free, ridge)
+            return quadratic.active_set(hessian(None), gradient, w, free, ridge)
 
         def on_some() -> Array:
             # The support comes first, then the peaks, then whatever else pulls hardest.
@@ -141,7 +162,7 @@ class _Problem:
             merit = merit - gradient / (2 + 2 * jnp.abs(gradient))
             _, chosen = lax.top_k(merit.astype(jnp.float32), _WORKING_SET)
             parts = (x[chosen] for x in (gradient, w, free))
-            found = quadratic.active_set(self._hessian(point, chosen), *parts, ridge)
+            found = quadratic.active_set(hessian(chosen), *parts, ridge)
             return w.at[chosen].set(found, unique_indices=True)
 
         if self.size <= _WORKING_SET:
@@ -157,7 +178,12 @@ class _Problem:
         stride = -(-self.size // (_WORKING_SET // 2))
         pooled = jnp.pad(w, (0, -self.size % stride)).reshape(-1, stride)
         best = jnp.argmax(pooled, axis=1, keepdims=True) == jnp.arange(stride)
-        return jnp.where(best, pooled.sum(axis=1, keepdims=True), 0).ravel()[: self.size]
+        few = jnp.where(best, pooled.sum(axis=1, keepdims=True), 0).ravel()[: self.size]
+        # Spaced components can't serve widely spread data, and Newton's method would crawl.
+        some = lambda x: x[: self.last + 1 : self.last // 512 + 1]
+        table, share = self.fresh_table(jax.tree.map(some, self.items)), some(self.share.ravel())
+        f = jnp.maximum(jnp.matmul(jnp.stack([few, w]), table), self.floor)
+        return jnp.where(jnp.sum(share * (jnp.log(f[0] / f[1]) + 0.5)) > 0, few, w)
 
 
 def mixture_weights(
@@ -180,7 +206,7 @@ def mixture_weights(
     """
     problem = _Problem(log_table, items, counts, size, pseudo_count)
 
-    def step(state: tuple[_Point, Array, Array, Array, Array, int]) -> Any:
+    def step(state: tuple[_Point, Array, Array, Array, Array, Array]) -> Any:
         old, w, ridge, _, first, count = state
         pull, f = problem.evaluate(w)
         inverse = 1 / jnp.maximum(f, problem.floor)
@@ -194,7 +220,7 @@ def mixture_weights(
         ridge = jnp.where(failed, 10 * ridge, ridge)
         trial = lax.cond(
             (accepted | failed) & ~Solution(w, gap).converged,
-            lambda: problem.target(point, ridge),
+            lambda: problem.target(point, ridge, count),
             lambda: old.w + (w - old.w) / 2,
         )
         return point, trial, ridge, gap, jnp.array(False), count + 1
