@@ -89,9 +89,10 @@ class _Problem:
 
     def evaluate(self, w: Array) -> tuple[Array, Array]:
         def visit(table: Array, share: Array) -> tuple[Array, Array]:
-            f = jnp.matmul(w, table, precision="highest")
+            # On jaxlib 0.12 these sums are several times faster than matrix products.
+            f = jnp.sum(w[:, None] * table, axis=0)
             floored = jnp.maximum(f, self.floor)
-            return jnp.matmul(table, share * (2 - f / floored) / floored, precision="highest"), f
+            return jnp.sum(table * (share * (2 - f / floored) / floored), axis=1), f
 
         return self._scan(visit, self.share)
 
