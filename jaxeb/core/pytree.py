@@ -20,7 +20,9 @@ class Pytree:
     """
 
     def __init_subclass__(cls) -> None:
-        own_init = "__init__" in vars(cls)
+        # A hand-written `__init__` is inherited; a generated one is generated afresh.
+        own_init = "__init__" in vars(cls) or getattr(cls, "_own_init", False)
+        cls._own_init = own_init  # type: ignore[attr-defined]
         dataclasses.dataclass(cls, frozen=True, eq=False, repr=False, init=not own_init)
         fields = dataclasses.fields(cls)  # type: ignore[arg-type]
         fixed = [field.name for field in fields if field.metadata.get("static")]
@@ -47,6 +49,23 @@ class Pytree:
         tree = object.__new__(type(self))
         vars(tree).update(vars(self), **changes)
         return tree
+
+    @classmethod
+    def _bind(cls, given: dict[str, Any], default: Any = dataclasses.MISSING) -> dict[str, Any]:
+        """Every field's value, in order, from keyword arguments and the class's defaults."""
+        fields = {field.name: field.default for field in dataclasses.fields(cls) if field.init}  # type: ignore[arg-type]
+        values = {
+            name: default if value is dataclasses.MISSING else value
+            for name, value in fields.items()
+        } | given
+        wrong = [
+            name
+            for name, value in values.items()
+            if value is dataclasses.MISSING or name not in fields
+        ]
+        if wrong:
+            raise TypeError(f"{cls.__name__} takes the fields {list(fields)}; check `{wrong[0]}`.")
+        return values
 
     def __repr__(self) -> str:
         shown = (f"{name}={value}" for name, value in vars(self).items() if value is not None)

@@ -8,10 +8,12 @@ from jax import Array
 
 from jaxeb.core.status import Status
 from jaxeb.fitting.averaging import draw_node, expectation, mix
+from jaxeb.fitting.custom import learn_by_quadrature
 from jaxeb.fitting.hyperparameters import coefficient_limits, spread_limits
 from jaxeb.fitting.learned import Intervals, Learned, Options, learn
 from jaxeb.fitting.methods import METHODS, Estimate, with_known_spread
 from jaxeb.posteriors.base import Distribution
+from jaxeb.priors.base import Prior
 from jaxeb.priors.conjugate import ConjugatePrior, Model
 from jaxeb.priors.regression import Units
 
@@ -19,7 +21,9 @@ from jaxeb.priors.regression import Units
 @learn.register
 def _learn_conjugate(
     prior: ConjugatePrior, units: Units, method: str, options: Options
-) -> tuple[Learned, ConjugatePrior, Array]:
+) -> tuple[Learned, Prior, Array]:
+    if units.data.is_custom:
+        return learn_by_quadrature(prior, units, method, options)
     given = prior.spread
     if given is not None:
         prior = prior._replace(**{prior.spread_name: jnp.where(given < jnp.inf, given, 1)})

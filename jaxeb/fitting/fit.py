@@ -90,8 +90,10 @@ def _check_settings(
     hyperprior: Hyperprior | None,
     optimizer: optax.GradientTransformation | None,
 ) -> None:
-    if method not in prior.methods:
-        raise ValueError(f"`method` is {method!r}; {type(prior).__name__} offers {prior.methods}.")
+    by_quadrature = isinstance(prior, ConjugatePrior) and units.data.is_custom
+    offered = ("bayes", "ml") if by_quadrature else prior.methods
+    if method not in offered:
+        raise ValueError(f"`method` is {method!r}; {type(prior).__name__} offers {offered} here.")
     if prior.estimates_anything(units):
         units.data.require_several_units()
     if hyperprior is not None:

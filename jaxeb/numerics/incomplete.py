@@ -83,7 +83,9 @@ def tail_and_density(
     length = _distance_to_fall(along, depth, variance)
     column = lambda x: x.astype(z.dtype).reshape(-1, *(1,) * z.ndim)
     logs = log_integrand(z + outward * length * column((points + 1) / 2), a, b) + height
-    integral = length * jnp.sum(jnp.where(length > 0, column(weights / 2) * jnp.exp(logs), 0), axis=0)
+    integral = length * jnp.sum(
+        jnp.where(length > 0, column(weights / 2) * jnp.exp(logs), 0), axis=0
+    )
 
     ratio = jnp.exp(jnp.where(below, log_x, log_rest))
     shifted = density * ratio * inverse + (1 + inverse_sum) * integral

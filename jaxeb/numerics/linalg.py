@@ -21,8 +21,9 @@ def inner_products(rows: Array, others: Array) -> Array:
     """The inner product of each row with `others`, or with each row of `others`."""
     if others.ndim == 1:
         return jnp.sum(rows * others, axis=-1)
-    if len(rows) <= _SMALL:
-        return jnp.sum(rows[:, None] * others, axis=-1)
+    if 0 < len(rows) <= _SMALL:
+        # Row by row: jaxlib 0.10 miscompiles some batched sums over a product of two broadcasts.
+        return jnp.stack([jnp.sum(row * others, axis=-1) for row in rows])
     return jnp.matmul(rows, others.T, precision="highest")
 
 

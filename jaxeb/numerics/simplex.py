@@ -141,7 +141,9 @@ class _Problem:
         table = self.fresh_table(jax.tree.map(lambda x: x[drawn], self.items))
         # By Jensen's inequality the diagonal is at least pull², even where the draws miss it.
         missed = jnp.maximum(point.pull**2 / 2 - jnp.sum((root * table) ** 2, axis=1), 0)
-        return lambda chosen: gram(table, root, chosen) + jnp.diag(missed if chosen is None else missed[chosen])
+        return lambda chosen: (
+            gram(table, root, chosen) + jnp.diag(missed if chosen is None else missed[chosen])
+        )
 
     def target(self, point: _Point, ridge: Array, step: Array) -> Array:
         """The minimum of the quadratic model."""

@@ -5,19 +5,34 @@ from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxeb.core.arrays import ArrayLike, Shape, as_float, broadcast, float_type
 from jaxeb.core.checks import Check, require
 from jaxeb.core.pytree import Pytree
+from jaxeb.numerics.landmarks import contours, mode
 from jaxeb.posteriors.base import Distribution
+from jaxeb.posteriors.gamma_beta import Unlinked
 from jaxeb.posteriors.links import LINKS, Link
+from jaxeb.posteriors.normal import Gaussian
 
 
 class Observation(Pytree):
     """Data on k units, along the last axis, and how they depend on each unit's unknown θ.
 
-    Every field is stored at the full shape, so an observation can be sliced or mapped as a pytree.
+    To write your own, subclass this, list the fields (the data first), set `domain` if θ is not
+    any real number, and give `log_density`. Add `sample` to simulate with `evaluate`.
+
+    Example:
+        >>> import jax, jaxeb as eb
+        >>> class Laplace(eb.Observation):
+        ...     y: jax.Array
+        ...     scale: jax.Array
+        ...
+        ...     def log_density(self, theta):
+        ...         return jax.scipy.stats.laplace.logpdf(self.y, theta, self.scale)
+        >>> Laplace([1.0, 2.0], scale=0.5).shape
+        (2,)
     """
 
     # The mask is held as floats, so that `jax.grad` accepts a whole observation.
@@ -28,6 +43,12 @@ class Observation(Pytree):
 
     event_ndim: ClassVar[int] = 0
     """The number of axes that one unit's θ has."""
+
+    def __init__(
+        self, data: ArrayLike, /, *, where: ArrayLike | None = None, **known: ArrayLike
+    ) -> None:
+        first = next(field.name for field in dataclasses.fields(self) if field.init)
+        self._store(where, **self._bind({first: data, **known}))
 
     def _store(self, where: ArrayLike | None, **fields: ArrayLike) -> None:
         """Convert the fields, broadcast them to the first one, and check their values."""
@@ -95,7 +116,12 @@ class Observation(Pytree):
     @property
     def raw(self) -> Array:
         """Each unit's estimate of θ from its own data alone."""
-        raise NotImplementedError
+        return self.link.inverse(self.rough()[0])
+
+    @property
+    def is_custom(self) -> bool:
+        """Whether the likelihood is the user's own, so that no closed form applies."""
+        return not type(self).log_density.__module__.startswith("jaxeb.")
 
     @property
     def _informative(self) -> Array:
@@ -103,10 +129,19 @@ class Observation(Pytree):
 
     def checks(self) -> list[Check]:
         """What the values must satisfy. Unobserved units may hold anything."""
-        if self._mask is None:
-            return []
-        boolean = jnp.abs(self._mask - jnp.round(jnp.clip(self._mask, 0, 1))) < 0.01
-        return [Check("where", boolean, "it must be boolean, true for units to use.", self._mask)]
+        checks = []
+        if self._mask is not None:
+            boolean = jnp.abs(self._mask - jnp.round(jnp.clip(self._mask, 0, 1))) < 0.01
+            checks.append(
+                Check("where", boolean, "it must be boolean, true for units to use.", self._mask)
+            )
+        if self.is_custom:
+            fields = {name: x for name, x in vars(self).items() if name != "_mask"}
+            remedy = "it must be a number. Leave a missing unit out with `where=`."
+            checks += [
+                Check(name, ~self.observed | ~jnp.isnan(x), remedy, x) for name, x in fields.items()
+            ]
+        return checks
 
     def _non_negative(self, name: str) -> Check:
         values = vars(self)[name]
@@ -140,7 +175,10 @@ class Observation(Pytree):
 
     def rough(self) -> tuple[Array, Array]:
         """Each unit's approximate estimate and standard error, on the link's scale."""
-        raise NotImplementedError
+        constant = lax.stop_gradient(self)
+        likelihood = lambda z: constant.log_density(self.link.inverse(z))
+        peak = mode(likelihood, jnp.zeros(self.shape, self.dtype))
+        return peak, jnp.min(jnp.abs(contours(likelihood, peak, (0.5,)) - peak), axis=0)
 
     def widen(self, lower: Array, upper: Array) -> tuple[Array, Array]:
         """Extend intervals to an end of θ's range, for units whose data lie on it."""
@@ -155,5 +193,7 @@ class Observation(Pytree):
         return self._replace(**{self._first_name: self.sample(key, theta).astype(self.dtype)})
 
     def raw_distribution(self) -> Distribution:
-        """The distribution whose quantiles are each unit's exact raw interval."""
-        raise NotImplementedError
+        """The distribution whose quantiles are each unit's raw interval."""
+        estimate, se = self.rough()
+        sd = se * jnp.exp(self.link.log_slope(estimate))
+        return Unlinked(Gaussian(estimate, se**2), self.link.inverse(estimate), sd, self.link)

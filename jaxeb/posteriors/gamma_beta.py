@@ -94,11 +94,13 @@ class Unlinked(Distribution):
     def quantile(self, probability: Array, side: Array | int, near: tuple[Array, Array]) -> Array:
         centre = self.link.forward(near[0])
         relative = near[1] * jnp.exp(-self.link.log_slope(centre))
-        variance = jnp.log1p(relative**2)  # as for a log-normal
+        variance = relative**2 if self.link.lowest < 0 else jnp.log1p(relative**2)  # a log-normal's
         usable = jnp.isfinite(centre) & (variance > 0)
         z = self.linked.quantile(
             probability, side, (centre, jnp.where(usable, jnp.sqrt(variance), jnp.inf))
         )
+        if self.link.lowest < 0:
+            return z
         end = jnp.abs(z) > 0.99 * jnp.log(jnp.finfo(z.dtype).max)
         limit = jnp.where(z < 0, self.link.lowest, self.link.highest)
         return jnp.where(end, limit, self.link.inverse(jnp.where(end, 0, z)))

@@ -12,23 +12,49 @@ from jaxeb.core.batching import over_datasets
 from jaxeb.core.checks import Check, require
 from jaxeb.core.pytree import Pytree
 from jaxeb.observations.base import Observation
+from jaxeb.posteriors.links import LINKS, Link
 from jaxeb.priors.regression import Units
 
 
 class Prior(Pytree):
-    """A family of priors for θ. A field left as `None` is estimated; a given field is fixed."""
+    """A family of priors for θ. A field left as `None` is estimated; a given field is fixed.
 
-    observation: ClassVar[type[Observation]]
+    To write your own, subclass this, list its scalar fields, say in `field_domains` which are not
+    just any real number, and give `log_density`. Add `sample` to simulate with `evaluate`, and a
+    field `coef` to take covariates.
+
+    Example:
+        >>> import jax, jaxeb as eb
+        >>> class LaplacePrior(eb.Prior):
+        ...     scale: jax.Array | None
+        ...     field_domains = {"scale": "positive"}
+        ...
+        ...     def log_density(self, theta):
+        ...         return jax.scipy.stats.laplace.logpdf(theta, 0, self.scale)
+        >>> LaplacePrior(scale=2.0)
+        LaplacePrior(scale=2.0)
+    """
+
+    observation: ClassVar[type[Observation]] = Observation
     """The kind of data that the prior suits."""
 
     domain: ClassVar[str] = "real"
-    """The range of θ: "real", "positive" or "probability"."""
+    """The range of θ, if `observation` is a particular one."""
 
-    methods: ClassVar[tuple[str, ...]]
+    methods: ClassVar[tuple[str, ...]] = ("ml",)
     """The methods that can fit it, the default first."""
 
-    field_ndim: ClassVar[Mapping[str, int]] = {}
+    centre_name: ClassVar[str] = "mean"
+    """The field that acts as the intercept, if there is one."""
+
+    field_domains: ClassVar[Mapping[str, str]] = {}
+    """The fields that must be "positive" or a "probability"."""
+
+    field_ndim: ClassVar[Mapping[str, int]] = {"coef": 1}
     """The number of axes that each field has in one dataset, where that is not 0."""
+
+    def __init__(self, **fields: ArrayLike | None) -> None:
+        self._store(**self._bind(fields, default=None))
 
     def _store(self, **fields: ArrayLike | None) -> None:
         """Convert the given fields and check their values."""
@@ -44,7 +70,12 @@ class Prior(Pytree):
 
     def checks(self) -> list[Check]:
         """What the given fields must satisfy."""
-        return []
+        checks = []
+        for name, value in self.given.items():
+            domain = self.field_domains.get(name, "real")
+            ok = (value > LINKS[domain].lowest) & (value < LINKS[domain].highest)
+            checks.append(Check(name, ok, f'it is outside the domain "{domain}".', value))
+        return checks
 
     def checks_on(self, units: Units) -> list[Check]:
         """What one dataset's cleaned units must satisfy for the prior to be learned."""
@@ -52,16 +83,28 @@ class Prior(Pytree):
 
     def estimates_anything(self, units: Units) -> bool:
         """Whether any field is left to be learned from these units."""
-        raise NotImplementedError
+        free = {name for name, value in vars(self).items() if value is None}
+        return bool(free - {"coef"} if units.covariates is None else free)
+
+    def log_density(self, theta: Array) -> Array:
+        """The log density at each θ, constants included, for one dataset's filled-in prior."""
+        raise NotImplementedError(f"{type(self).__name__} needs a `log_density` method.")
+
+    def log_density_at(self, z: Array, shift: Array, link: Link) -> Array:
+        """The log density of z = link(θ), with the prior moved by `shift` on that scale."""
+        return self.log_density(link.inverse(z - shift)) + link.log_slope(z - shift)
 
     def sample(self, key: Array, shape: Shape) -> Array:
         """Draws of θ for units of this shape, from one dataset's filled-in prior."""
         raise NotImplementedError(f"{type(self).__name__} needs a `sample` method to be simulated.")
 
+    def _suits_custom(self, data: Observation) -> bool:
+        return False
+
     def matched_to(self, units: Units) -> Self:
         """A copy whose given fields have the data's float type and batch shape."""
         data, batch = units.data, units.data.shape[:-1]
-        if not isinstance(data, self.observation):
+        if not isinstance(data, self.observation) and not self._suits_custom(data):
             raise ValueError(
                 f"`prior` is a {type(self).__name__}, which is for {self.observation.__name__} "
                 f"data, but `data` is a {type(data).__name__}."
@@ -75,7 +118,24 @@ class Prior(Pytree):
                 "for a prior per unit, make each unit a dataset with `y[:, None]`."
             )
             fields[name] = broadcast(name, array, batch + array.shape[array.ndim - ndim :], remedy)
+        self._match_coef(fields.get("coef"), units.covariates)
         return self._replace(**fields)
+
+    def _match_coef(self, coef: Array | None, covariates: Array | None) -> None:
+        if covariates is None:
+            if coef is not None:
+                raise ValueError(
+                    "The prior has a `coef` but no `covariates` were given. Pass them."
+                )
+        elif "coef" not in vars(self):
+            raise ValueError(
+                f"{type(self).__name__} has no field `coef`, so it takes no `covariates`."
+            )
+        elif coef is not None and coef.shape[-1] != covariates.shape[-1]:
+            raise ValueError(
+                f"`coef` has {coef.shape[-1]} values but `covariates` has "
+                f"{covariates.shape[-1]} columns. Give one for each."
+            )
 
     def cleaned(self, valid: Array) -> Self:
         """A copy with harmless values, if not `valid`."""

@@ -40,7 +40,9 @@ class BinomialBeta(Pair):
 
     @classmethod
     def of(cls, data: Binomial, centre: Array) -> Self:
-        successes, failures = (jnp.where(data.observed, x, 0) for x in (data.successes, data.failures))
+        successes, failures = (
+            jnp.where(data.observed, x, 0) for x in (data.successes, data.failures)
+        )
         return cls(successes, failures, centre, average(centre, data.observed))
 
     @staticmethod
@@ -54,7 +56,9 @@ class BinomialBeta(Pair):
 
     def change(self, shift: Array, move: Array, spread: Array) -> Array:
         p, q = _shares(self.logit + shift + move)
-        kernel = lambda count, share: negative_binomial_kernel(count, self._trials * share, spread / share)
+        kernel = lambda count, share: negative_binomial_kernel(
+            count, self._trials * share, spread / share
+        )
         return kernel(self.successes, p) + kernel(self.failures, q)
 
     def log_marginal(self, shift: Array, spread: Array) -> Array:
@@ -62,11 +66,18 @@ class BinomialBeta(Pair):
         return self.change(shift, jnp.zeros_like(spread), spread) - total
 
     def constant(self, data: Binomial) -> Array:
-        return poisson_constant(self.successes) + poisson_constant(self.failures) - poisson_constant(self._trials)
+        return (
+            poisson_constant(self.successes)
+            + poisson_constant(self.failures)
+            - poisson_constant(self._trials)
+        )
 
     def derivatives(self, shift: Array, spread: Array) -> tuple[Array, Array]:
         p, q = _shares(self.logit + shift)
-        up, down = rising_derivatives(self.successes, spread / p), rising_derivatives(self.failures, spread / q)
+        up, down = (
+            rising_derivatives(self.successes, spread / p),
+            rising_derivatives(self.failures, spread / q),
+        )
         score = q * up[0] - p * down[0]
         return score, q * q * up[1] + p * p * down[1] + (p - q) * score
 

@@ -15,6 +15,7 @@ from jaxeb.core.checks import Check
 from jaxeb.core.pytree import Pytree
 from jaxeb.numerics.cubature import Cubature
 from jaxeb.numerics.linalg import matmul
+from jaxeb.observations.base import Observation
 from jaxeb.posteriors.base import Component, Distribution
 from jaxeb.posteriors.mixture import Family
 from jaxeb.priors.base import Prior
@@ -208,7 +209,6 @@ class ConjugatePrior(Prior):
     coef: Array | None
 
     spread_name: ClassVar[str]
-    field_ndim: ClassVar[dict[str, int]] = {"coef": 1}
 
     @property
     def spread(self) -> Array | None:
@@ -236,17 +236,10 @@ class ConjugatePrior(Prior):
     def checks_on(self, units: Units) -> list[Check]:
         return [self.design().rank_check(units.instructive)]
 
-    def estimates_anything(self, units: Units) -> bool:
-        return self.spread is None or self.design().size(units) > 0
+    def _suits_custom(self, data: Observation) -> bool:
+        return data.is_custom and data.domain == self.domain
 
-    def matched_to(self, units: Units) -> Self:
-        prior = super().matched_to(units)
-        coef = prior.given.get("coef")
-        if coef is not None and units.covariates is None:
-            raise ValueError("The prior has a `coef` but no `covariates` were given. Pass them.")
-        if coef is not None and coef.shape[-1] != units.covariates.shape[-1]:  # type: ignore[union-attr]
-            raise ValueError(
-                f"`coef` has {coef.shape[-1]} values but `covariates` has "
-                f"{units.covariates.shape[-1]} columns. Give one for each."  # type: ignore[union-attr]
-            )
-        return prior
+    @staticmethod
+    def simple_hyperprior(spread: Array) -> Array:
+        """The default log density of the spread, for a likelihood of the user's own."""
+        return jnp.zeros_like(spread)

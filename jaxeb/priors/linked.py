@@ -25,9 +25,16 @@ class LinkedPrior(ConjugatePrior):
     """A conjugate prior whose covariates act through a log or logit link."""
 
     pair: ClassVar[type[Pair]]
-    centre_name: ClassVar[str] = "mean"
     spread_name: ClassVar[str] = "dispersion"
     methods: ClassVar[tuple[str, ...]] = ("bayes", "ml")
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        cls.field_domains = {cls.centre_name: cls.domain, "dispersion": "positive"}
+
+    @staticmethod
+    def simple_hyperprior(spread: Array) -> Array:
+        return -2 * jnp.log1p(spread)
 
     def design(self) -> Design:
         centre = getattr(self, self.centre_name)
@@ -66,7 +73,7 @@ class LinkedPrior(ConjugatePrior):
         spread = jnp.maximum(self.given["dispersion"], jnp.finfo(centre.dtype).eps ** 2)
         return self.pair.prior_shapes(centre, spread)
 
-    def log_density_at(self, z: Array, shift: Array) -> Array:
+    def log_density_at(self, z: Array, shift: Array, link: Link) -> Array:
         return self._shapes(self.design().intercept + shift).log_density(z)  # type: ignore[operator]
 
 

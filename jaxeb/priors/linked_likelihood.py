@@ -159,7 +159,9 @@ class LinkedLikelihood(Likelihood):
         if restricted:
             return jax.jvp(lambda x: self.value(x, True), (spread,), (per,))[1]
         shift = matmul(self.columns.T, _mode(self, spread, False))
-        return self._total(jax.jvp(lambda x: self.pair.log_marginal(shift, x), (spread,), (per,))[1])
+        return self._total(
+            jax.jvp(lambda x: self.pair.log_marginal(shift, x), (spread,), (per,))[1]
+        )
 
     def node(self, spread: Array, restricted: bool) -> Node:
         node = self._fit(spread, restricted)

@@ -47,6 +47,7 @@ class NormalPrior(ConjugatePrior):
     observation: ClassVar[type[Observation]] = Normal
     methods: ClassVar[tuple[str, ...]] = ("bayes", "adm", "reml", "ml", "pm", "dl")
     spread_name: ClassVar[str] = "variance"
+    field_domains: ClassVar[dict[str, str]] = {"variance": "positive"}
 
     def __init__(
         self,
@@ -56,6 +57,11 @@ class NormalPrior(ConjugatePrior):
         coef: ArrayLike | None = None,
     ) -> None:
         self._store(mean=mean, variance=variance, coef=coef)
+
+    def log_density(self, theta: Array) -> Array:
+        return jax.scipy.stats.norm.logpdf(
+            theta, self.given["mean"], jnp.sqrt(self.given["variance"])
+        )
 
     def sample(self, key: Array, shape: Shape) -> Array:
         mean, variance = self.given["mean"], self.given["variance"]

@@ -1,0 +1,303 @@
+"""Learning a prior by quadrature, when the observation or the prior is the user's own."""
+
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.scipy.special import ndtri
+
+from jaxeb.core.pytree import Pytree, static
+from jaxeb.core.status import Status
+from jaxeb.fitting.hyperpriors import Hyperprior
+from jaxeb.fitting.learned import Intervals, Learned, Options, learn
+from jaxeb.numerics.climb import climb, implicit_maximum
+from jaxeb.numerics.cubature import Cubature
+from jaxeb.numerics.linalg import diagonal, inverse_cholesky, matmul
+from jaxeb.numerics.loops import select
+from jaxeb.numerics.special import safe_sqrt
+from jaxeb.posteriors.base import Distribution
+from jaxeb.posteriors.gamma_beta import Unlinked
+from jaxeb.posteriors.links import LINKS, Link
+from jaxeb.posteriors.mixture import Family, Mixture, draw_index
+from jaxeb.posteriors.normal import Gaussian
+from jaxeb.posteriors.panels import Panels
+from jaxeb.priors.base import Prior
+from jaxeb.priors.conjugate import ConjugatePrior
+from jaxeb.priors.custom import Integrator
+from jaxeb.priors.pairs import average
+from jaxeb.priors.regression import Units
+
+_RANGE = 10.0  # how far a constrained field may move from its start, on its link's scale
+
+
+class Coordinates(Pytree):
+    """Lays a prior's estimated fields out as one unconstrained vector: scalars, then `coef`.
+
+    Attributes:
+        centre: The covariates' means. The vector holds the intercept at them, not at 0.
+    """
+
+    prior: Prior
+    centre: Array | None
+    names: tuple[str, ...] = static()
+
+    @classmethod
+    def of(cls, prior: Prior, units: Units) -> Self:
+        """The coordinates for the fields of `prior` that are None."""
+        names = tuple(
+            name for name, value in vars(prior).items() if value is None and name != "coef"
+        )
+        if units.covariates is None or "coef" in prior.given:
+            return cls(prior, None, names)
+        return cls(
+            prior, lax.stop_gradient(average(units.covariates.T, units.data.observed)), names
+        )
+
+    def link(self, name: str) -> Link:
+        """The link that frees a field."""
+        return LINKS[self.prior.field_domains.get(name, "real")]
+
+    def linked(self, x: Array) -> Array:
+        """The fields on their links' scales."""
+        if self.centre is None or self.prior.centre_name not in self.names:
+            return x
+        return x.at[self.names.index(self.prior.centre_name)].add(
+            -jnp.sum(self.centre * x[len(self.names) :])
+        )
+
+    def fields(self, linked: Array) -> dict[str, Array]:
+        """The estimated fields, by name."""
+        fields = {name: self.link(name).inverse(linked[j]) for j, name in enumerate(self.names)}
+        return fields if self.centre is None else {**fields, "coef": linked[len(self.names) :]}
+
+    def filled(self, x: Array) -> Prior:
+        """The prior at x."""
+        return self.prior._replace(**self.fields(self.linked(x)))
+
+
+class _Objective(Pytree):
+    """The log likelihood, or with `bayes` the log posterior density, per observed unit."""
+
+    coordinates: Coordinates
+    integrator: Integrator
+    hyperprior: Hyperprior | None
+    bayes: bool = static()
+
+    @property
+    def count(self) -> Array:
+        data = self.integrator.units.data
+        return jnp.maximum(jnp.sum(data.observed, dtype=data.dtype), 1)
+
+
+def _value(x: Array, objective: _Objective) -> Array:
+    prior, data = objective.coordinates.filled(x), objective.integrator.units.data
+    value = jnp.sum(jnp.where(data.observed, objective.integrator.posterior(prior).log_total, 0))
+    if (
+        objective.bayes
+        and isinstance(prior, ConjugatePrior)
+        and prior.spread_name in objective.coordinates.names
+    ):
+        spread = prior.given[prior.spread_name]
+        value += jnp.log(spread) + (objective.hyperprior or prior.simple_hyperprior)(spread)
+    return value / objective.count
+
+
+def _start(objective: _Objective, level: Array, scatter: Array) -> Array:
+    """Try each field in turn at a few values of the sizes that the data suggest."""
+    coordinates, link = objective.coordinates, objective.integrator.units.data.link
+    log_scatter, typical = jnp.log(scatter), link.inverse(level)
+    choices = {
+        "real": [level, typical, 0, -level, scatter, 1],
+        "positive": [
+            log_scatter,
+            2 * log_scatter,
+            -2 * log_scatter,
+            1.4,
+            log_scatter - 2,
+            jnp.log(jnp.abs(typical)),
+        ],
+        "probability": [0, level, -2, 2, -4, 4],
+    }
+    domains = [coordinates.prior.field_domains.get(name, "real") for name in coordinates.names]
+    table = jnp.array([choices[domain] for domain in domains], level.dtype).reshape(-1, 6)
+    slopes = jnp.zeros(0 if coordinates.centre is None else len(coordinates.centre), level.dtype)
+
+    def attempt(n: Array, best: tuple[Array, Array]) -> tuple[Array, Array]:
+        field = n // 6 % len(table)
+        x = best[0].at[field].set(table[field, n % 6])
+        value = _value(x, objective)
+        return select(value > best[1], (x, value), best)
+
+    first = (jnp.concatenate([table[:, 0], slopes]), jnp.full_like(level, -jnp.inf))
+    return lax.fori_loop(0, 2 * table.size, attempt, first)[0] if domains else first[0]
+
+
+@learn.register
+def learn_by_quadrature(
+    prior: Prior, units: Units, method: str, options: Options
+) -> tuple[Learned, Prior, Array]:
+    """Climb to a local maximum; under "bayes", integrate around it as well."""
+    data, coordinates = units.data, Coordinates.of(prior, units)
+    estimates, errors = lax.stop_gradient(data).rough()
+    estimates -= 0 if units.offset is None else lax.stop_gradient(units.offset)
+    # Units whose likelihood has no clear peak should not set the scale.
+    weights = jnp.where(
+        data.observed,
+        1 / (1 + (errors / jnp.min(jnp.where(data.observed, errors, jnp.inf))) ** 2) ** 0.5,
+        0,
+    )
+    weights /= jnp.maximum(jnp.sum(weights), 1e-30)
+    level = jnp.sum(weights * estimates)
+    scatter = jnp.sum(weights * (jnp.abs(estimates - level) + errors)) + (jnp.sum(weights) == 0)
+
+    objective = _Objective(
+        coordinates, Integrator.of(units, level), options.hyperprior, method == "bayes"
+    )
+    start = _start(lax.stop_gradient(objective), level, scatter)
+    if not len(start):
+        return (
+            LearnedByQuadrature(jnp.array(True), coordinates, level, start, jnp.diag(start)),
+            prior,
+            jnp.int32(Status.OK),
+        )
+
+    needed = len(start) + (2 if objective.bayes and options.hyperprior is None else 0)
+    too_few = jnp.sum(data.observed) < needed
+    constrained = [coordinates.link(name).lowest == 0 for name in coordinates.names]
+    reach = jnp.where(
+        jnp.array(constrained + [False] * (len(start) - len(constrained))), _RANGE, jnp.inf
+    ).astype(data.dtype)
+    constant = lax.stop_gradient(objective)
+    x, converged = climb(
+        lambda x: _value(x, constant),
+        start,
+        (start - reach, start + reach),
+        options.optimizer,
+        too_few,
+    )
+    free = (jnp.abs(x - start) < 0.999 * reach) & ~too_few
+    x = implicit_maximum(_value, x, objective, free)
+    status = jnp.select(
+        [too_few, ~converged, ~free.all()],
+        [Status.TOO_FEW_UNITS, Status.NOT_CONVERGED, Status.BOUNDARY],
+        Status.OK,
+    )
+
+    learned = LearnedByQuadrature(~too_few, coordinates, level, x, _root(objective, x, free))
+    return (
+        _with_points(learned, objective) if objective.bayes else learned,
+        coordinates.filled(x),
+        status,
+    )
+
+
+def _root(objective: _Objective, x: Array, free: Array) -> Array:
+    """F, where FᵀF is the covariance of x. It only sizes intervals and grids, so is a constant."""
+    objective, x = lax.stop_gradient((objective, x))
+    information = -objective.count * jax.hessian(_value)(x, objective)
+    root = inverse_cholesky(
+        jnp.where(free & free[:, None], information, jnp.eye(len(x), dtype=x.dtype))
+    )
+    return jnp.where(jnp.isfinite(root).all(), root, jnp.eye(len(x), dtype=x.dtype))
+
+
+def _with_points(learned: "LearnedByQuadrature", objective: _Objective) -> "LearnedByQuadrature":
+    """Add a cubature over the hyperparameters' posterior."""
+    ones = jnp.ones_like(learned.x)
+    rule = Cubature(0.9 * ones, 9 * ones, fine=False)
+    steps, volumes = jax.vmap(rule.place)(jnp.asarray(rule.points, ones.dtype))
+    points = lax.stop_gradient(learned.x) + matmul(steps, learned.root)
+    logs = (
+        objective.count * lax.map(jax.checkpoint(lambda x: _value(x, objective)), points) + volumes
+    )
+    return learned._replace(
+        points=points, weights=jax.nn.softmax(jnp.where(jnp.isnan(logs), -jnp.inf, logs))
+    )
+
+
+class _Posteriors(Family):
+    coordinates: Coordinates
+    integrator: Integrator
+
+    def at(self, x: Array) -> Panels:
+        return self.integrator.posterior(self.coordinates.filled(x))
+
+
+class _Moments(Family):
+    """θ's moments, measured from `anchor`."""
+
+    posteriors: _Posteriors
+    anchor: Array
+
+    def at(self, x: Array) -> Gaussian:
+        mean, variance, _ = self.posteriors.at(x).moments_of(
+            self.posteriors.integrator.units.data.link.inverse
+        )
+        return Gaussian(mean - self.anchor, variance)
+
+
+class LearnedByQuadrature(Learned):
+    """The peak `x` and, under "bayes", weighted `points` around it."""
+
+    coordinates: Coordinates
+    level: Array
+    x: Array
+    root: Array
+    points: Array | None = None
+    weights: Array | None = None
+
+    def _family(self, units: Units) -> _Posteriors:
+        return _Posteriors(self.coordinates, Integrator.of(units, self.level))
+
+    def _mix(self, family: Any) -> Mixture:
+        assert self.weights is not None
+        weights = jnp.where(self.weights > 1e-6, self.weights, 0)
+        points = jnp.where(weights[:, None] > 0, self.points, self.x)  # type: ignore[arg-type]
+        return Mixture(family, points, weights, jnp.ones_like(weights), jnp.array(True))
+
+    def centre(self, units: Units) -> Array:
+        return units.data.link.inverse(
+            self._family(units).integrator.centre(self.coordinates.filled(self.x))
+        )
+
+    def posterior(self, units: Units) -> Distribution:
+        family, link = self._family(units), units.data.link
+        linked: Distribution = (at_peak := family.at(self.x))
+        mean, variance, finite = at_peak.moments_of(link.inverse)
+        sd = safe_sqrt(variance)
+        if self.weights is not None:
+            anchor = lax.stop_gradient(mean)
+            excess, sd = self._mix(_Moments(family, anchor)).mean_and_sd()
+            linked, mean = self._mix(family), anchor + excess
+        return Unlinked(
+            linked,
+            jnp.where(finite, mean, self.centre(units)),
+            jnp.where(finite, sd, jnp.inf),
+            link,
+        )
+
+    def shrinkage(self, units: Units) -> Array:
+        raise ValueError("`shrinkage` is a weight on the prior, which only a conjugate pair has.")
+
+    def log_marginal(self, units: Units) -> Array:
+        return self._family(units).at(self.x).log_total
+
+    def sample(self, key: Array, units: Units) -> Array:
+        choice, key = jax.random.split(key)
+        x = self.x if self.weights is None else self.points[draw_index(choice, self.weights)]  # type: ignore[index]
+        return units.data.link.inverse(self._family(units).at(x).sample(key))
+
+    def hyperparameters(self, training: Units, tail: Array) -> Intervals:
+        """Wald limits, on the scale of each field's link."""
+        linked, roots = (
+            self.coordinates.linked(self.x),
+            jax.vmap(self.coordinates.linked)(self.root),
+        )
+        margin = jnp.where(
+            self.pooled, -ndtri(tail) * jnp.sqrt(diagonal(matmul(roots.T, roots))), jnp.inf
+        )
+        estimate, lower, upper = (
+            self.coordinates.fields(x) for x in (linked, linked - margin, linked + margin)
+        )
+        return {name: (estimate[name], lower[name], upper[name]) for name in estimate}

@@ -1,0 +1,230 @@
+"""The gamma, beta and inverse gamma priors, against R, exact optima and dense grids."""
+
+import functools
+
+import jax
+import numpy as np
+import pytest
+from count_oracles import DenseCounts, simulate
+from numpy.testing import assert_allclose, assert_array_equal
+from oracles import reference
+from scipy import optimize, stats
+
+import jaxeb as eb
+
+CASES = reference("conjugate")["cases"] | reference("hard_cases")["cases"]
+MEANS, LOG_MARGINAL = {"float32": 2e-3, "float64": 1e-5}, {"float32": 0.02, "float64": 1e-4}
+MODELS = {
+    "poisson": (eb.Poisson, "exposure", eb.GammaPrior),
+    "binomial": (eb.Binomial, "trials", eb.BetaPrior),
+    "variance": (eb.SampleVariance, "df", eb.InverseGammaPrior),
+}
+
+
+def fit(model, first, second, width=20, **options):
+    """Units of size 0 pad every case to one shape, and so to the same compiled code."""
+    observation, name, prior = MODELS[model]
+    pad = lambda x: np.pad(np.broadcast_to(x, len(first)), (0, width - len(first)))
+    return eb.fit(observation(pad(first), **{name: pad(second)}), prior(), **options)
+
+
+def assert_matches(result, mean, log_marginal, dtype):
+    assert_allclose(result.mean[: len(mean)], mean, rtol=MEANS[dtype])
+    assert_allclose(result.log_marginal, log_marginal, atol=LOG_MARGINAL[dtype])
+
+
+def test_poisson_maximum_likelihood(dtype):
+    pumps = eb.datasets.pumps()
+    result, right = (
+        fit("poisson", pumps["failures"], pumps["hours"], method="ml"),
+        CASES["pumps"]["ml"],
+    )
+    assert_matches(result, right["mean"], right["log_marginal"], dtype)
+    for name, status in [("negative_moment_variance", "BOUNDARY"), ("huge_counts_float32", "OK")]:
+        case = CASES[name]
+        result = fit("poisson", case["counts"], case["exposure"], method="ml")
+        assert_matches(result, case["right"]["posterior_mean"], case["right"]["loglik"], dtype)
+        assert result.status == eb.Status[status]
+
+    huge = fit(
+        "poisson", np.array(case["counts"]) * 1000, np.array(case["exposure"]) * 1000, method="ml"
+    )
+    assert_allclose(huge.mean[:6], np.divide(case["counts"], case["exposure"]), rtol=1e-5)
+    assert_allclose(1 / huge.prior.dispersion, case["right"]["gamma_shape"], rtol=2e-3)
+    assert_matches(fit("poisson", [0, 0, 0], [1, 5, 2], method="ml"), [0, 0, 0], 0, dtype)
+
+
+def test_poisson_regression():
+    case = CASES["ships_by_year"]
+    result = fit(
+        "poisson", case["counts"], case["exposure"], 34, covariates=case["covariates"], method="ml"
+    )
+    assert_matches(result, case["ml"]["mean"], case["ml"]["log_marginal"], "float32")
+    assert_allclose([np.log(result.prior.mean), *result.prior.coef], case["ml"]["beta"], rtol=1e-4)
+
+
+def test_binomial_maximum_likelihood(dtype):
+    ml = functools.partial(fit, "binomial", width=844, method="ml")
+    nodes, right = eb.datasets.lymph_nodes(), CASES["lymph_nodes"]["ml"]
+    assert_matches(
+        ml(nodes["positive"], nodes["removed"]), right["mean"], right["log_marginal"], dtype
+    )
+    for name in ["beta_binomial_limit", "all_zero_successes"]:
+        case, right = CASES[name], CASES[name]["right"]
+        for flip in [False, True]:
+            result = ml(np.abs(flip * np.array(case["trials"]) - case["successes"]), case["trials"])
+            assert_matches(
+                result, np.abs(flip - np.array(right["posterior_mean"])), right["loglik"], dtype
+            )
+            assert result.status == eb.Status.BOUNDARY
+
+
+def test_the_beta_binomial_approaches_the_binomial(dtype):
+    case = CASES["beta_binomial_limit"]
+    right = case["right"]["loglik_at"]
+    data = eb.Binomial(np.tile(case["successes"], (5, 1)), trials=case["trials"])
+    result = eb.fit(data, eb.BetaPrior(mean=0.03, dispersion=1 / np.array(right["concentration"])))
+    assert_allclose(result.log_marginal, right["loglik"], atol=LOG_MARGINAL[dtype] / 100)
+
+
+def test_a_beta_tail_is_differentiable_in_the_shapes():
+    case, right = (
+        CASES["no_gradient_through_beta_tail"],
+        CASES["no_gradient_through_beta_tail"]["right"],
+    )
+    data = eb.Binomial(case["successes"], trials=case["trials"])
+    known = lambda a, b: eb.fit(data, eb.BetaPrior(mean=a / (a + b), dispersion=1 / (a + b)))
+    slopes = jax.jit(jax.jacfwd(lambda a, b: known(a, b).sf(0.25), (0, 1)))(2.0, 6.0)
+    assert_allclose(slopes, [right["d_by_alpha"], right["d_by_beta"]], rtol=1e-3)
+    assert_allclose(
+        known(2, 6).interval(), [[0, *right["lower_95"][1:]], right["upper_95"]], rtol=1e-4
+    )
+
+
+def test_moments_match_limma(dtype):
+    genes, zeros = CASES["simulated_genes"], CASES["zero_variances"]
+    result = fit("variance", genes["s2"], genes["df"], 200, method="moments")
+    assert_allclose(result.mean, genes["limma"]["moderated"], rtol=MEANS[dtype])
+    found = [1 / result.prior.dispersion, result.prior.scale]
+    assert_allclose(
+        found, [genes["limma"]["prior_df"], genes["limma"]["prior_scale"]], rtol=MEANS[dtype]
+    )
+    result = fit("variance", zeros["s2"], zeros["df"], 200, method="moments")
+    assert_allclose(result.mean[:10], zeros["right"]["posterior_variance"], rtol=MEANS[dtype])
+    assert_allclose(
+        fit("variance", [1, 1.1, 1.5], 4, 200, method="moments").mean, 1.2, rtol=MEANS[dtype]
+    )
+
+
+def test_moderated_t():
+    genes = CASES["simulated_genes"]
+    estimate = np.linspace(-3, 3, 200)
+    result = eb.moderated_t(estimate, eb.SampleVariance(genes["s2"], df=4), unscaled_se=0.5)
+    t, df = estimate / 0.5 / np.sqrt(genes["limma"]["moderated"]), 4 + genes["limma"]["prior_df"]
+    assert_allclose([result.t, result.df / df], [t, np.ones(200)], rtol=1e-5)
+    assert_allclose(result.p_value, 2 * stats.t.sf(np.abs(t), df), rtol=1e-4)
+
+
+def test_variance_maximum_likelihood_and_its_profile():
+    s2 = np.array(CASES["simulated_genes"]["s2"][:20])
+    result = fit("variance", s2, 4, method="ml")
+    likelihood = lambda scale, dispersion: stats.f.logpdf(s2, 4, 1 / dispersion, scale=scale).sum()
+    best = optimize.minimize(
+        lambda x: -likelihood(*np.exp(x)), [-3, -2], method="Nelder-Mead", tol=1e-9
+    )
+    assert_allclose([result.prior.scale, result.prior.dispersion], np.exp(best.x), rtol=1e-4)
+    assert_allclose(result.log_marginal, -best.fun, atol=1e-3)
+    upper = float(result.hyperparameters()["dispersion"][2])
+    profile = optimize.minimize_scalar(lambda x: -likelihood(np.exp(x), upper), (-4, -3))
+    assert_allclose(2 * (profile.fun - best.fun), stats.chi2.ppf(0.95, 1), rtol=1e-3)
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_the_default_matches_a_dense_grid(model):
+    rng = np.random.default_rng(3)
+    cases = [simulate(rng, model, k) for k in [4, 5, 5, 8, 8, 20]]
+    if model != "variance":
+        cases.append((np.zeros(5), np.array([20.0, 35, 50, 15, 80])))
+    for first, second in cases:
+        result, dense, k = fit(model, first, second), DenseCounts(model, first, second), len(first)
+        assert_allclose((result.mean[:k] - dense.mean) / dense.sd, 0, atol=0.01)
+        assert_allclose(result.sd[:k] / dense.sd, 1, atol=0.01)
+        for q in [0.025, 0.975]:
+            quantile = np.array(result.quantile(q)[:k], float)
+            if model == "variance":  # its sd is the precision's, so compare on that scale
+                margin = 0.01 * dense.sd / dense.mean**2
+                assert np.all(dense.cdf(1 / (1 / quantile + margin)) <= q)
+                assert np.all(dense.cdf(1 / np.maximum(1 / quantile - margin, 1e-30)) >= q)
+            else:
+                assert dense.brackets(q, quantile, 0.01).all()
+
+
+def test_the_default_with_a_covariate_or_a_given_dispersion():
+    rng = np.random.default_rng(4)
+    x = rng.normal(size=6)
+    counts, exposure = rng.poisson(np.exp(0.5 * x)), np.ones(6)
+    data = eb.Poisson(counts, exposure=exposure)
+    for result, dense in [
+        (
+            eb.fit(data, eb.GammaPrior(), covariates=x),
+            DenseCounts("poisson", counts, exposure, x, size=(30, 40, 30)),
+        ),
+        (
+            eb.fit(data, eb.GammaPrior(dispersion=0.5)),
+            DenseCounts("poisson", counts, exposure, dispersion=0.5),
+        ),
+    ]:
+        assert_allclose((result.mean - dense.mean) / dense.sd, 0, atol=0.01)
+        assert_allclose(result.sd / dense.sd, 1, atol=0.01)
+    draws = np.asarray(result.sample(jax.random.key(0), 20_000))
+    assert_allclose(draws.mean(axis=0), dense.mean, rtol=0.02)
+    assert np.corrcoef(draws.T)[0, 1] > 0.05
+
+
+def test_three_units_get_exact_raw_intervals():
+    y, n = np.array([0, 3, 10]), np.array([5, 8, 10])
+    raw = {
+        "poisson": (stats.gamma.ppf(0.025, y + 1e-300) / n, stats.gamma.ppf(0.975, y + 1) / n),
+        "binomial": np.transpose(
+            [stats.binomtest(*pair).proportion_ci() for pair in zip(y, n, strict=True)]
+        ),
+        "variance": (y * n / stats.chi2.ppf(0.975, n), y * n / stats.chi2.ppf(0.025, n)),
+    }
+    for model, limits in raw.items():
+        result = fit(model, y, n)
+        assert result.status == eb.Status.TOO_FEW_UNITS
+        assert_allclose(result.mean[:3], y if model == "variance" else y / n, rtol=1e-6)
+        assert_allclose([result.quantile(0.025)[:3], result.quantile(0.975)[:3]], limits, rtol=1e-4)
+
+
+def test_infinite_moments_are_reported_as_such():
+    pumps = eb.datasets.pumps()
+    result = fit("poisson", pumps["failures"], pumps["hours"])
+    assert_allclose(result.mean[-1], result.prior.mean, rtol=1e-5)
+    assert result.sd[-1] == np.inf
+    assert 1 < result.quantile(0.975)[-1] < 10
+
+    zeros = CASES["zero_variances"]
+    result = fit("variance", zeros["s2"], zeros["df"])
+    assert_allclose(
+        result.mean[8], result.prior.scale / (1 + 4 * result.prior.dispersion), rtol=1e-5
+    )
+    assert_array_equal(result.mean[:8], fit("variance", zeros["s2"][:8], 4).mean[:8])
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: eb.Poisson([1, -2]), r"`counts\[1\]` is -2"),
+        (lambda: eb.Poisson([1, 2], exposure=[1, 0]), r"`counts\[1\]` is 2.*`exposure` is 0"),
+        (lambda: eb.Binomial([1, 7], trials=5), r"`successes\[1\]` is 7.*more than"),
+        (lambda: eb.SampleVariance([1, np.nan], df=3), r"`s2\[1\]` is nan"),
+        (lambda: eb.BetaPrior(mean=1.5), "from 0 to 1"),
+        (lambda: eb.InverseGammaPrior(scale=0.0), "positive"),
+        (lambda: eb.fit(eb.Poisson([1, 2]), eb.BetaPrior()), "for Binomial data"),
+        (lambda: eb.fit(eb.Poisson([1, 2]), eb.GammaPrior(), method="reml"), "offers"),
+    ],
+)
+def test_bad_input_is_named(call, message):
+    with pytest.raises(ValueError, match=message):
+        call()

@@ -1,0 +1,86 @@
+"""Observations and priors that users write, against closed forms and SciPy's quadrature."""
+
+import jax
+import numpy as np
+import pytest
+from jax.scipy import stats as densities
+from numpy.testing import assert_allclose
+from scipy import stats
+
+import jaxeb as eb
+
+PUMPS = eb.datasets.pumps()
+BUILT_IN = eb.Poisson(PUMPS["failures"], exposure=PUMPS["hours"])
+
+
+class Counts(eb.Observation):
+    counts: jax.Array
+    exposure: jax.Array = 1.0
+    domain = "positive"
+
+    def log_density(self, theta):
+        return densities.poisson.logpmf(self.counts, self.exposure * theta)
+
+
+class Gamma(eb.Prior):
+    mean: jax.Array | None
+    dispersion: jax.Array | None
+    field_domains = {"mean": "positive", "dispersion": "positive"}
+
+    def log_density(self, theta):
+        return densities.gamma.logpdf(theta, 1 / self.dispersion, scale=self.mean * self.dispersion)
+
+
+class Student(eb.Prior):
+    scale: jax.Array | None
+    df: jax.Array | None
+    field_domains = {"scale": "positive", "df": "positive"}
+
+    def log_density(self, theta):
+        return densities.t.logpdf(theta, self.df, scale=self.scale)
+
+
+OWN = Counts(PUMPS["failures"], exposure=PUMPS["hours"])
+
+
+def test_a_conjugate_pair_written_by_hand_matches_the_built_in_one():
+    members = lambda fit: [fit.mean, fit.sd, fit.quantile(0.025), fit.sf(0.5)]
+    own, built_in = eb.fit(OWN, Gamma()), eb.fit(BUILT_IN, eb.GammaPrior(), method="ml")
+    assert_allclose(members(own), members(built_in), rtol=1e-3, atol=1e-9)
+    assert_allclose(own.prior.dispersion, built_in.prior.dispersion, rtol=1e-4)
+    assert_allclose(own.log_marginal, built_in.log_marginal, atol=1e-4)
+    assert_allclose(OWN.raw, BUILT_IN.raw, rtol=1e-3)
+
+
+def test_a_conjugate_prior_keeps_its_default_method_with_a_custom_likelihood():
+    own, built_in = eb.fit(OWN, eb.GammaPrior(mean=0.6)), eb.fit(BUILT_IN, eb.GammaPrior(mean=0.6))
+    assert_allclose([own.mean, own.sd], [built_in.mean, built_in.sd], rtol=2e-3)
+
+
+def test_a_heavy_tailed_prior_gives_two_peaked_posteriors():
+    y, theta = np.array([0.0, 3, 4.5, -8, 40]), np.linspace(-60, 60, 240_001)
+    result = eb.fit(eb.Normal([*y, 0], se=[1, 1, 1, 1, 1, np.inf]), Student(scale=0.05, df=2.0))
+    joint = stats.norm.pdf(y[:, None], theta) * stats.t.pdf(theta, 2, scale=0.05)
+    weights = joint / joint.sum(axis=1, keepdims=True)
+    assert_allclose(result.mean[:5], weights @ theta, atol=2e-4)
+    assert_allclose(result.sd[:5] ** 2, weights @ theta**2 - (weights @ theta) ** 2, rtol=1e-3)
+    upper = [np.interp(0.975, np.cumsum(w) - w / 2, theta) for w in weights]
+    assert_allclose(result.quantile(0.975), [*upper, stats.t.ppf(0.975, 2, scale=0.05)], rtol=1e-3)
+    assert result.sd[5] == np.inf
+    draws = result.sample(jax.random.key(0), 2000)
+    assert_allclose(np.mean(draws < result.quantile(0.3), axis=0), 0.3, atol=0.04)
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda: Counts([1, np.nan]), ValueError, r"`counts\[1\]` is nan"),
+        (lambda: Counts([1, 2], exposur=1), TypeError, "exposur"),
+        (lambda: Student(scale=-1.0), ValueError, "`scale` is -1"),
+        (lambda: eb.fit(OWN, eb.NormalPrior()), ValueError, "for Normal data"),
+        (lambda: eb.fit(OWN, Gamma(), covariates=PUMPS["hours"]), ValueError, "no field `coef`"),
+    ],
+)
+def test_mistakes_are_named(call, error, message):
+    with pytest.raises(error, match=message):
+        call()
