@@ -152,8 +152,15 @@ class LinkedLikelihood(Likelihood):
             height += self._log_prior(coef, spread) + log_diagonal(root)
         return Node(spread, coef, root, height=height)
 
+    @property
+    def _extreme(self) -> Array:
+        """With no events at all, the maximum is at the end of the link's scale, at any spread."""
+        return self.pair.extreme() * (self.model.design.intercept is None)
+
     def value(self, spread: Array, restricted: bool) -> Array:
-        return self._fit(spread, restricted).height  # type: ignore[return-value]
+        height = self._fit(spread, restricted).height
+        assert height is not None
+        return height if restricted else jnp.where(self._extreme == 0, height, 0)
 
     def score(self, spread: Array, per: Array, restricted: bool) -> Array:
         if restricted:
