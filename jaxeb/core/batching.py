@@ -22,6 +22,7 @@ Result = TypeVar("Result")
 # A CPU is fastest when a block's arrays stay in cache. An accelerator wants all that fits.
 _CPU_BLOCK_ELEMENTS = 2**15
 _ACCELERATOR_BLOCK_ELEMENTS = 2**25
+FEWEST_INNERMOST = 32  # datasets; fewer would waste vector instructions
 
 # XLA leaves AVX-512 unused unless asked. Only an outermost `jit` may take options.
 CPU_OPTIONS = {"xla_cpu_prefer_vector_width": 512}
@@ -160,7 +161,7 @@ def _in_blocks(
     flat = jax.tree.map(lambda x: x.reshape(count, *x.shape[len(batch) :]), arguments)
     size = _block_size(count, jax.tree.leaves(flat)[0])
     block: Callable[..., Any] = jax.vmap(one, in_axes=(0, None))
-    if reorder and size >= 32:
+    if reorder and size >= FEWEST_INNERMOST:
         block = datasets_innermost(block)
     result = (
         block(flat, shared) if size >= count else _scan_blocks(block, count, size, flat, shared)

@@ -126,6 +126,10 @@ def _apply(equation: Any, inputs: list[Any]) -> Sequence[Any]:
     if name in _REDUCTIONS:
         axes = sorted(inputs[0].ndim - 1 - axis for axis in params["axes"])
         return [getattr(lax, name)(inputs[0], tuple(axes))]
+    if name == "broadcast_in_dim":
+        shape = params["shape"][::-1]
+        axes = sorted(len(shape) - 1 - axis for axis in params["broadcast_dimensions"])
+        return [lax.broadcast_in_dim(inputs[0], shape, axes)]
     if name in ("gather", "scatter") and _is_one_window(inputs, params):
         return [_window(*inputs, **params)]
     if name in _CALLS:

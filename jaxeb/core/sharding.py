@@ -75,7 +75,7 @@ def on_each_device(
 def across_devices(
     function: Callable[..., Any], placement: Placement, arguments: Any, shared: Any
 ) -> Any:
-    """`function(arguments, shared)` on split units. The compiler makes sums over them collective."""
+    """`function(arguments, shared)` on split units, whose sums the compiler makes collective."""
     if not _explicit(placement.mesh):
         return function(arguments, shared)
     plain = lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype)

@@ -1,4 +1,4 @@
-"""One replicate: draw a dataset, apply each rule to it, and score the answers."""
+"""A block of replicates: draw datasets, apply each rule to them, and score the answers."""
 
 from typing import Any, NamedTuple
 
@@ -7,10 +7,12 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxeb.core.arrays import Shape
+from jaxeb.core.batching import FEWEST_INNERMOST, in_fast_layout
 from jaxeb.core.checks import passes
 from jaxeb.core.functions import Function
 from jaxeb.core.pytree import Pytree
 from jaxeb.core.status import Status
+from jaxeb.evaluation.tally import Tally
 from jaxeb.evaluation.truths import Target, Truth, per_theta
 from jaxeb.observations.base import Observation
 
@@ -35,25 +37,46 @@ class Experiment(Pytree):
     given: Function | None
 
     @jax.jit
-    def replicate(self, index: Array) -> list[Score]:
-        """Each rule's scores along the sweep, whose points share their random numbers."""
-        truth_key, key = jax.random.split(jax.random.fold_in(self.key, index))
-        truth = self.truth.realised(truth_key, self.design)
-        axes = (None, 0 if len(self.design.shape) > 1 else None, 0)
-        return jax.vmap(self._at_point, axes)(key, self.design, truth)
-
-    def _at_point(self, key: Array, design: Observation, truth: Truth) -> list[Score]:
-        valid = passes(design.checks())
-        data, target, drawn = truth.draw(
-            key, jax.tree.map(lambda x: jnp.where(valid, x, 1), design)
+    def tallies(self, indices: Array, stop: Array) -> list[Tally]:
+        """Each rule's tally over those of the replicates `indices` that are below `stop`."""
+        # XLA keeps the stages apart, so it can't repeat one's arithmetic for each use in the next.
+        stage = in_fast_layout if len(indices) >= FEWEST_INNERMOST else lambda function: function
+        common = stage(jax.vmap(self._common))(indices)
+        drawn = stage(jax.vmap(self._draw))(indices, common)
+        # In Fortran's order these reshapes move nothing, while datasets are the innermost axis.
+        flat = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:], order="F"), drawn)
+        scores = stage(jax.vmap(self._score_all))(*flat)
+        scores = jax.tree.map(
+            lambda x: x.reshape(len(indices), -1, *x.shape[1:], order="F"), scores
         )
+        return stage(_tallied)((indices < stop)[:, None], scores)
+
+    def _keys(self, index: Array) -> Array:
+        return jax.random.split(jax.random.fold_in(self.key, index))
+
+    def _common(self, index: Array) -> Any:
+        return self.truth.common(self._keys(index)[0], self.design)
+
+    def _draw(self, index: Array, common: Any) -> tuple[Observation, Target, Array]:
+        """One replicate along the sweep, whose points share their random numbers."""
+        key = self._keys(index)[1]
+
+        def at_point(truth: Truth, design: Observation) -> tuple[Observation, Target, Array]:
+            valid = passes(design.checks())
+            design = jax.tree.map(lambda x: jnp.where(valid, x, 1), design)
+            data, target, drawn = truth.draw(key, design, common)
+            return data, target, valid & drawn
+
+        axes = (0, 0 if len(self.design.shape) > 1 else None)
+        return jax.vmap(at_point, axes)(self.truth.per_point(common), self.design)
+
+    def _score_all(self, data: Observation, target: Target, valid: Array) -> list[Score]:
         wanted = jnp.array(True)
         if self.given is not None:
             wanted = _shaped("given", self.given(data), (), "one boolean for the dataset")
             if wanted.dtype != bool:
                 raise ValueError(f"`given` returned {wanted.dtype}: it must return a boolean.")
         scores = (self._score(rule(data), data, target) for rule in self.rules)
-        valid &= drawn
         return [Score(x, wanted & valid & ok, ~valid | (wanted & ~ok)) for x, ok in scores]
 
     def _score(
@@ -88,6 +111,10 @@ class Experiment(Pytree):
             values |= {"mean_coverage": jnp.sum(coverage) * share}
         ok = jnp.sum(jnp.where(finite | ~observed, 0.0, 1.0)) == 0
         return values, ok & (getattr(answer, "status", Status.OK) < Status.NOT_CONVERGED)
+
+
+def _tallied(live: Array, scores: list[Score]) -> list[Tally]:
+    return [Tally.of(x.values, x.counts & live, x.failed & live) for x in scores]
 
 
 def has_intervals(answer: Any) -> bool:

@@ -16,7 +16,7 @@ from jax.sharding import Mesh, PartitionSpec
 from tqdm import tqdm
 
 from jaxeb.core.arrays import is_traced
-from jaxeb.core.batching import CPU_OPTIONS, block_elements, in_fast_layout
+from jaxeb.core.batching import CPU_OPTIONS, FEWEST_INNERMOST, block_elements
 from jaxeb.core.functions import without_closure
 from jaxeb.core.threads import in_order
 from jaxeb.evaluation.scoring import Experiment
@@ -27,8 +27,7 @@ Tallies: TypeAlias = list[Tally]
 
 MAX_REPLICATES = 2**31 - 1
 _BLOCKS_PER_LAP = 64
-_VECTOR = 32  # fewer replicates than this waste vector instructions
-_LARGEST_BLOCK = 2**22  # elements, where those instructions would need more
+_LARGEST_BLOCK = 2**22  # elements, even if that leaves too few replicates for the fast layout
 _QUIET_SECONDS = 2.0
 
 
@@ -41,7 +40,7 @@ def simulate(experiment: Experiment, replicates: int, points: int, mesh: Mesh | 
     length = size * _BLOCKS_PER_LAP * devices
     starts, stop = range(0, replicates, length), np.uint32(replicates)
     # Inside `jit` a new array is traced. Under `grad`, perhaps only what a rule closes over is.
-    closure = without_closure(Experiment.replicate, experiment, stop)
+    closure = without_closure(Experiment.tallies, experiment, np.zeros(size, np.uint32), stop)
     if is_traced(experiment, closure, jnp.zeros(())):
         return _all_laps(experiment, np.array(starts, np.uint32), stop, size, mesh)
 
@@ -68,7 +67,7 @@ def simulate(experiment: Experiment, replicates: int, points: int, mesh: Mesh | 
 
 def _block_size(elements: int, replicates: int) -> int:
     """A power of 2, so that runs of different lengths mostly share their compiled code."""
-    size = max(block_elements() // elements, min(_VECTOR, _LARGEST_BLOCK // elements), 1)
+    size = max(block_elements() // elements, min(FEWEST_INNERMOST, _LARGEST_BLOCK // elements), 1)
     return min(2 ** int(math.log2(size)), 2 ** math.ceil(math.log2(max(replicates, 1024))))
 
 
@@ -77,23 +76,16 @@ def _merged(first: Tallies, second: Tallies) -> Tallies:
     return [a.merged(b) for a, b in zip(first, second, strict=True)]
 
 
-def _block(indices: Array, stop: Array, experiment: Experiment) -> Tallies:
-    live = (indices < stop)[:, None]
-    scores = jax.vmap(experiment.replicate)(indices)
-    return [Tally.of(x.values, x.counts & live, x.failed & live) for x in scores]
-
-
 def _blocks(experiment: Experiment, starts: Array, stop: Array, size: int) -> Tallies:
     """The tally of the blocks that begin at `starts`."""
     offsets = jnp.arange(size, dtype=jnp.uint32)
-    block = jax.jit(in_fast_layout(_block) if size >= _VECTOR else _block)
 
     @jax.checkpoint
     def add(tallies: Tallies, start: Array) -> tuple[Tallies, None]:
-        run = lambda: _merged(tallies, block(start + offsets, stop, experiment))
+        run = lambda: _merged(tallies, experiment.tallies(start + offsets, stop))
         return lax.cond(start < stop, run, lambda: tallies), None
 
-    return lax.scan(add, zeros_like_result(block, offsets, stop, experiment), starts)[0]
+    return lax.scan(add, zeros_like_result(experiment.tallies, offsets, stop), starts)[0]
 
 
 def _lap(

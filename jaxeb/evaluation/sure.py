@@ -26,7 +26,7 @@ def sure(rule: Callable[[Normal], Any], data: Normal) -> Array:
 
     Args:
         rule: A JAX function from one dataset's observation to estimates or to a `Fit`. It must be
-            continuous in `y`: kinks are fine, but a jump, as in a hard threshold, biases the result.
+            continuous in `y`. Kinks are fine, but a jump, as in a hard threshold, adds a bias.
         data: A `Normal` observation, of shape `(..., k)`.
 
     Returns:
@@ -41,8 +41,8 @@ def sure(rule: Callable[[Normal], Any], data: Normal) -> Array:
         raise ValueError("`data` must be an `eb.Normal(y, se=se)`. For others, use `eb.evaluate`.")
     if data.shape[-1] > MAX_UNITS:
         raise ValueError(
-            f"`data` has {data.shape[-1]:,} units; the limit is {MAX_UNITS:,}, since the time grows "
-            "as their square. Use a random subset of them, or `eb.evaluate`."
+            f"`data` has {data.shape[-1]:,} units; the limit is {MAX_UNITS:,}, since the time "
+            "grows as their square. Use a random subset of them, or `eb.evaluate`."
         )
     function = Function.of("rule", rule, "eb.james_stein")
     one = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[-1:], x.dtype), data)

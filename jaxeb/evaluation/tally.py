@@ -99,4 +99,4 @@ def _divisor(count: Array, like: Array) -> Array:
 def _norm(*terms: Array) -> Array:
     size = lax.stop_gradient(sum(jnp.abs(term) for term in terms))
     unit = jnp.where(size > 0, size, 1)
-    return unit * safe_sqrt(sum((term / unit) ** 2 for term in terms))
+    return unit * safe_sqrt(jnp.asarray(sum((term / unit) ** 2 for term in terms)))

@@ -52,11 +52,17 @@ class Truth(Pytree):
 
     smooth_coverage: ClassVar[bool] = False
 
-    def realised(self, key: Array, design: Observation) -> "Truth":
-        """What is left to draw for each point, after any draw for the sweep as a whole."""
+    def common(self, key: Array, design: Observation) -> Any:
+        """What is drawn once for the whole sweep."""
+        return None
+
+    def per_point(self, common: Any) -> "Truth":
+        """What is then left to draw at each point."""
         return self
 
-    def draw(self, key: Array, design: Observation) -> tuple[Observation, Target, Array]:
+    def draw(
+        self, key: Array, design: Observation, common: Any
+    ) -> tuple[Observation, Target, Array]:
         """At one point: a dataset, its θ, and whether they are valid."""
         raise NotImplementedError
 
@@ -73,7 +79,9 @@ class Fixed(Truth):
         remedy = "Give θ for each unit along the last axis. Leading axes are a sweep."
         return cls(broadcast("truth", theta, sweep + units, remedy).reshape(-1, *units))
 
-    def draw(self, key: Array, design: Observation) -> tuple[Observation, Target, Array]:
+    def draw(
+        self, key: Array, design: Observation, common: Any
+    ) -> tuple[Observation, Target, Array]:
         theta = jnp.where(per_theta(design.observed, design), self.theta, 0.5)
         data = _with_values(design, design.only(design.observed).redrawn(key, theta)._first)
         return data, Target(theta), passes([*data.checks(), _finite(theta)])
@@ -85,8 +93,11 @@ class Drawn(Truth):
     function: Function
     sweep: Shape = static()
 
-    def realised(self, key: Array, design: Observation) -> Truth:
+    def common(self, key: Array, design: Observation) -> Fixed:
         return Fixed.of(as_float("truth", self.function(key), design.dtype), self.sweep, design)
+
+    def per_point(self, common: Fixed) -> Fixed:
+        return common
 
 
 class FromPrior(Truth):
@@ -94,11 +105,13 @@ class FromPrior(Truth):
 
     prior: Prior
 
-    def draw(self, key: Array, design: Observation) -> tuple[Observation, Target, Array]:
+    def draw(
+        self, key: Array, design: Observation, common: Any
+    ) -> tuple[Observation, Target, Array]:
         valid = passes(self.prior.checks())
         prior_key, key = jax.random.split(key)
         theta = self.prior.cleaned(valid).sample(prior_key, design.shape).astype(design.dtype)
-        data, target, drawn = Fixed(theta).draw(key, design)
+        data, target, drawn = Fixed(theta).draw(key, design, None)
         return data, target, valid & drawn
 
 
@@ -107,17 +120,21 @@ class NormalModel(FromPrior):
 
     smooth_coverage: ClassVar[bool] = True
 
-    def draw(self, key: Array, design: Observation) -> tuple[Observation, Target, Array]:
+    def common(self, key: Array, design: Observation) -> Array:
+        return jax.random.normal(key, design.shape[-1:], design.dtype)
+
+    def draw(
+        self, key: Array, design: Observation, common: Any
+    ) -> tuple[Observation, Target, Array]:
         assert isinstance(design, Normal)
         valid = passes([*self.prior.checks(), _finite(self.prior.given["variance"])])
         prior = self.prior.cleaned(valid).given
         noise = jnp.where(design.observed, design.se, 1) ** 2
         on_prior, on_data = shares(noise, prior["variance"])
-        standard = jax.random.normal(key, design.shape, design.dtype)
-        deviation = jnp.sqrt(noise + prior["variance"]) * standard
+        deviation = jnp.sqrt(noise + prior["variance"]) * common
         posterior = Gaussian(prior["mean"] + on_data * deviation, on_prior * prior["variance"])
         # Only a user's own loss looks at this draw. Otherwise it is compiled away.
-        theta = posterior.sample(jax.random.fold_in(key, 2**32 - 1))
+        theta = posterior.sample(key)
         data = _with_values(design, prior["mean"] + deviation)
         return data, IntegratedTarget(theta, posterior), valid
 
