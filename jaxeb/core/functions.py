@@ -1,6 +1,7 @@
 """Users' functions as pytrees, so that compiled code can take them and learn their parameters."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Self
 
 import jax
@@ -43,3 +44,14 @@ def without_closure(function: Callable[..., Any], *examples: Any) -> Partial:
         return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
     return Partial(run, list(program.consts))
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def without_derivative(reason: str, values: Any) -> Any:
+    """`values`. Differentiating through them raises a `ValueError` with this reason."""
+    return values
+
+
+@without_derivative.defjvp
+def _refuse(reason: str, primals: Any, tangents: Any) -> Any:
+    raise ValueError(reason)

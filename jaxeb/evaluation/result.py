@@ -8,11 +8,16 @@ import numpy as np
 from jax import Array
 
 from jaxeb.core.arrays import Shape, is_traced
+from jaxeb.core.functions import without_derivative
 from jaxeb.core.pytree import Pytree, static
 from jaxeb.evaluation.tally import Tally
 
 _PER_UNIT = ("risk", "bias", "coverage", "width")
 _SHOWN_POINTS = 12
+_COUNTED = (
+    "Coverage is a count here, and has no unbiased derivative. It has one when `truth` is a "
+    "`NormalPrior`. To report it beside a gradient, use `jax.lax.stop_gradient(result)`."
+)
 
 
 class Evaluation(Pytree):
@@ -52,13 +57,12 @@ class Evaluation(Pytree):
     def of(cls, tally: Tally, observed: Array, sweep: Shape, smooth: bool) -> Self:
         """Finish a tally. `smooth` says that its coverage has a derivative."""
         members: dict[str, Any] = {"replicates": tally.count, "failed": tally.failed}
-        for name in tally.moments:
-            pair = tally.estimate(name)
-            if name in _PER_UNIT:
-                flags = jnp.atleast_2d(observed)
-                flags = flags.reshape(flags.shape + (1,) * (pair[0].ndim - 2))
-                pair = jax.tree.map(lambda x: jnp.where(flags, x, jnp.nan), pair)  # noqa: B023
-            members[f"_{name}" if "coverage" in name else name], members[f"{name}_se"] = pair
+        for name, (mean, error) in tally.estimates().items():
+            hidden = f"_{name}" if "coverage" in name else name
+            scored = jnp.atleast_2d(observed) if name in _PER_UNIT else jnp.ones(1, bool)
+            scored = scored.reshape(scored.shape + (1,) * (mean.ndim - scored.ndim))
+            members[hidden] = jnp.where(scored, mean, jnp.nan)
+            members[f"{name}_se"] = jnp.where(scored, error, jnp.nan)
         shaped = {name: x.reshape(sweep + x.shape[1:]) for name, x in members.items()}
         return cls(**shaped, _smooth=smooth)
 
@@ -75,7 +79,7 @@ class Evaluation(Pytree):
     def _guarded(self, share: Array | None) -> Array | None:
         if share is None or self._smooth or not is_traced(self):
             return share
-        return _counted(share, (self.bias, self.width))
+        return without_derivative(_COUNTED, (share, self.bias, self.width))[0]
 
     def table(self) -> dict[str, np.ndarray]:
         """NumPy columns of the per-unit members and their errors, for `pd.DataFrame(table)`.
@@ -100,16 +104,3 @@ class Evaluation(Pytree):
         if own.failed.size > _SHOWN_POINTS:
             lines.append(f"... and {own.failed.size - _SHOWN_POINTS:,} more points")
         return "\n".join(lines)
-
-
-@jax.custom_jvp
-def _counted(share: Array, intervals: Any) -> Array:
-    return share
-
-
-@_counted.defjvp
-def _refuse(primals: Any, tangents: Any) -> Any:
-    raise ValueError(
-        "Coverage is a count here, and has no unbiased derivative. It has one when `truth` is a "
-        "`NormalPrior`. To report it beside a gradient, use `jax.lax.stop_gradient(result)`."
-    )

@@ -9,12 +9,17 @@ from jax import Array
 from jaxeb.core.arrays import Shape
 from jaxeb.core.batching import FEWEST_INNERMOST, in_fast_layout
 from jaxeb.core.checks import passes
-from jaxeb.core.functions import Function
+from jaxeb.core.functions import Function, without_derivative
 from jaxeb.core.pytree import Pytree
 from jaxeb.core.status import Status
 from jaxeb.evaluation.tally import Tally
 from jaxeb.evaluation.truths import Target, Truth, per_theta
 from jaxeb.observations.base import Observation
+
+_SELECTED = (
+    "With `given`, a derivative in `truth` or `design` would miss the change in which replicates "
+    "count. Use finite differences with one key."
+)
 
 
 class Score(NamedTuple):
@@ -73,7 +78,8 @@ class Experiment(Pytree):
     def _score_all(self, data: Observation, target: Target, valid: Array) -> list[Score]:
         wanted = jnp.array(True)
         if self.given is not None:
-            wanted = _shaped("given", self.given(data), (), "one boolean for the dataset")
+            seen = without_derivative(_SELECTED, data)
+            wanted = _shaped("given", self.given(seen), (), "one boolean for the dataset")
             if wanted.dtype != bool:
                 raise ValueError(f"`given` returned {wanted.dtype}: it must return a boolean.")
         scores = (self._score(rule(data), data, target) for rule in self.rules)

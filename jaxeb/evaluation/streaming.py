@@ -47,6 +47,8 @@ def simulate(experiment: Experiment, replicates: int, points: int, mesh: Mesh | 
     lap = lambda start: jax.block_until_ready(
         _compiled_lap(experiment, np.uint32(start), stop, size, mesh)
     )
+    if len(starts) == 1:
+        return lap(0)
     tallies = lap(replicates)  # an empty lap compiles, before the threads and the bar start
     # Devices that exchange results must all run their laps in the same order.
     laps = in_order(lap, starts) if mesh is None else map(lap, starts)

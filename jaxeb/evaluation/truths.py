@@ -9,15 +9,22 @@ from jax import Array
 
 from jaxeb.core.arrays import Shape, as_float, broadcast
 from jaxeb.core.checks import Check, passes, require
-from jaxeb.core.functions import Function
+from jaxeb.core.functions import Function, without_derivative
 from jaxeb.core.pytree import Pytree, static
 from jaxeb.numerics.special import shares
 from jaxeb.observations.base import Observation
+from jaxeb.observations.binomial import Binomial
 from jaxeb.observations.normal import Normal
+from jaxeb.observations.poisson import Poisson
 from jaxeb.posteriors.normal import Gaussian
 from jaxeb.priors.base import Prior
 from jaxeb.priors.normal import NormalPrior
 from jaxeb.priors.regression import Units
+
+_DISCRETE = (
+    "Counts move in jumps, so a simulation has no unbiased derivative in `truth` or `design`. Use "
+    "finite differences with one key."
+)
 
 
 class Target(Pytree):
@@ -83,6 +90,8 @@ class Fixed(Truth):
         self, key: Array, design: Observation, common: Any
     ) -> tuple[Observation, Target, Array]:
         theta = jnp.where(per_theta(design.observed, design), self.theta, 0.5)
+        if _is_discrete(design):
+            theta, design = without_derivative(_DISCRETE, (theta, design))
         data = _with_values(design, design.only(design.observed).redrawn(key, theta)._first)
         return data, Target(theta), passes([*data.checks(), _finite(theta)])
 
@@ -205,6 +214,13 @@ def per_theta(flags: Array, design: Observation) -> Array:
 
 def _theta_shape(design: Observation) -> Shape:
     return design._first.shape[len(design.shape) - 1 :]
+
+
+def _is_discrete(design: Observation) -> bool:
+    if isinstance(design, Poisson | Binomial):
+        return True
+    drawn = jax.eval_shape(design.sample, jax.random.key(0), design._first)
+    return not jnp.issubdtype(drawn.dtype, jnp.floating)
 
 
 def _with_values(design: Observation, values: Array) -> Observation:
