@@ -71,7 +71,7 @@ def one_dataset_exchanges_only_sums():
 
 
 def rules_take_any_split():
-    for y in [split(Y, AUTO, "a", "b"), split(Y, EXPLICIT, "b")]:
+    for y in [split(Y, AUTO, "a", "b"), split(Y, EXPLICIT, BOTH)]:
         close(result := stein(y), stein(Y))
         assert lies_like(result, y)
     gradient = jax.grad(lambda y: (stein(y) ** 2).sum())
