@@ -15,7 +15,7 @@ import numpy as np
 import jaxeb as eb
 
 evaluate = partial(eb.evaluate, key=jax.random.key(0))
-fit = lambda data, method=None: eb.fit(data, eb.NormalPrior(mean=0.0), method=method)
+fit = lambda data: eb.fit(data, eb.NormalPrior(mean=0.0))
 STEIN = {
     "James-Stein (7)": partial(eb.james_stein, positive_part=False),
     "Hudson-Berger (8)": partial(eb.hudson_berger, positive_part=False),
@@ -125,7 +125,7 @@ worst = {
 }
 panel(
     3,
-    "Morris's (9): no unit's risk is above its V",
+    "Each unit's risk ≤ V: (7) and (8) break (9)",
     alphas,
     "prior variance",
     worst,

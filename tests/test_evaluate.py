@@ -121,21 +121,21 @@ def test_a_loss_and_a_condition():
 SIZES, RATES = np.array([3.0, 10.0, 400.0]), np.array([0.1, 0.5, 0.8])
 
 
-@pytest.mark.parametrize(
-    ("design", "variance"),
-    [
-        (eb.Binomial(np.zeros(3), trials=SIZES), RATES * (1 - RATES) / SIZES),
-        (eb.SampleVariance(np.ones(3), df=SIZES), 2 * RATES**2 / SIZES),
-    ],
-    ids=["binomial", "variance"],
-)
-def test_other_observations_and_an_impossible_truth(design, variance):
+def test_counts_and_an_impossible_truth():
+    design, variance = eb.Binomial(np.zeros(3), trials=SIZES), RATES * (1 - RATES) / SIZES
     with pytest.warns(RuntimeWarning, match="`truth` is possible"):
-        result = run(Partial(scaled, 1.0), np.stack([RATES, -RATES]), design)
+        result = run(Partial(scaled, 1.0), lambda key: np.stack([RATES, -RATES]), design)
     assert_array_equal(result.failed, [0, N])
     assert np.all(np.abs(result.risk[0] - variance) < 4.5 * result.risk_se[0])
     assert_allclose(result.risk[0], variance, rtol=0.1)
     assert np.isnan(result.risk[1]).all()
+
+
+def test_a_prior_that_is_not_normal():
+    """θ is inverse gamma with 20 degrees of freedom, so E θ² = 20²/(18 · 16)."""
+    truth = eb.InverseGammaPrior(scale=[1.0, 0.5], dispersion=1 / 20)
+    result = run(Partial(scaled, 1.0), truth, eb.SampleVariance(np.ones(3), df=10 * SIZES))
+    agrees(result, "risk", np.outer([1, 0.25], 2 / (10 * SIZES) * 400 / 288))
 
 
 class Flagged(NamedTuple):
@@ -286,7 +286,10 @@ def test_progress_is_shown_on_a_terminal_only(monkeypatch, terminal):
         ({"truth": lambda key: jnp.zeros(4)}, r"`truth` has shape \(4,\)"),
         ({"truth": np.zeros((0, 6))}, "empty sweep"),
         ({"truth": eb.NormalPrior(mean=0.0)}, "left as None"),
-        ({"truth": eb.NormalPrior(mean=0.0, variance=np.inf)}, "`truth` is inf"),
+        ({"truth": eb.NormalPrior(mean=0.0, variance=np.inf)}, "`truth.variance` is inf"),
+        ({"truth": eb.NormalPrior(mean=1e8, variance=1.0)}, "float32 cannot hold"),
+        ({"truth": 1e8}, "float32 cannot hold"),
+        ({"truth": [1, -1, 1], "design": COUNTS}, r"`truth\[1\]` is -1"),
         ({"truth": eb.NormalPrior(mean=0.0, variance=1.0, coef=[1.0])}, "function from a key"),
         ({"truth": eb.NormalPrior(mean=[0.0, 1.0], variance=[1.0] * 3)}, "its own axis"),
         ({"truth": eb.NormalPrior(), "design": COUNTS}, "`design` is a Poisson"),

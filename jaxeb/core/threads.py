@@ -17,11 +17,11 @@ import numpy as np
 
 from jaxeb.core.arrays import Shape, is_traced
 
-_CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 _SMALLEST_CHUNK = 2**15  # elements
 _LARGEST_CHUNK = 2**19
 _ALIGNMENT = 64  # JAX shares memory with a NumPy array that is aligned like this
-_POOL = ThreadPoolExecutor(_CORES)  # its threads start on first use
+_POOL = ThreadPoolExecutor(CORES)  # its threads start on first use
 
 
 def worth_threads(count: int, arguments: Any, shared: Any) -> bool:
@@ -43,8 +43,8 @@ def on_all_cores(compile_for: Callable[[Any], Any], batch: Shape, arguments: Any
     count = math.prod(batch)
     flat = jax.tree.map(lambda x: np.asarray(x).reshape(count, *x.shape[len(batch) :]), arguments)
     elements = jax.tree.leaves(flat)[0].size
-    rounds = math.ceil(elements / _LARGEST_CHUNK / _CORES)
-    size = math.ceil(count / min(rounds * _CORES, elements // _SMALLEST_CHUNK))
+    rounds = math.ceil(elements / _LARGEST_CHUNK / CORES)
+    size = math.ceil(count / min(rounds * CORES, elements // _SMALLEST_CHUNK))
     chunk = lambda start: jax.tree.map(lambda x: x[start : start + size], flat)
     run, shapes = compile_for(chunk(0))
     results = [_aligned((count, *x.shape[1:]), x.dtype) for x in jax.tree.leaves(shapes)]
@@ -72,7 +72,7 @@ def in_order(job: Callable[[Any], Any], items: Iterable[Any]) -> Iterator[Any]:
     running: deque[Future[Any]] = deque()
     for item in items:
         running.append(_POOL.submit(run, item))
-        if len(running) > 2 * _CORES:
+        if len(running) > 2 * CORES:
             yield running.popleft().result()
     while running:
         yield running.popleft().result()

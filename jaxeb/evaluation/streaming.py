@@ -18,7 +18,7 @@ from tqdm import tqdm
 from jaxeb.core.arrays import is_traced
 from jaxeb.core.batching import CPU_OPTIONS, FEWEST_INNERMOST, block_elements
 from jaxeb.core.functions import without_closure
-from jaxeb.core.threads import in_order
+from jaxeb.core.threads import CORES, in_order
 from jaxeb.evaluation.scoring import Experiment
 from jaxeb.evaluation.tally import Tally
 from jaxeb.numerics.loops import zeros_like_result
@@ -36,19 +36,26 @@ def simulate(experiment: Experiment, replicates: int, points: int, mesh: Mesh | 
     size = _block_size(points * experiment.design.shape[-1], replicates)
     if mesh is not None and mesh.abstract_mesh != jax.sharding.get_abstract_mesh():
         mesh = Mesh(mesh.devices, mesh.axis_names)  # explicit axes need `jax.set_mesh` under `grad`
-    devices = 1 if mesh is None else mesh.size
-    length = size * _BLOCKS_PER_LAP * devices
-    starts, stop = range(0, replicates, length), np.uint32(replicates)
+    length = size * _BLOCKS_PER_LAP * (1 if mesh is None else mesh.size)
     # Inside `jit` a new array is traced. Under `grad`, perhaps only what a rule closes over is.
+    stop = np.uint32(replicates)
     closure = without_closure(Experiment.tallies, experiment, np.zeros(size, np.uint32), stop)
     if is_traced(experiment, closure, jnp.zeros(())):
-        return _all_laps(experiment, np.array(starts, np.uint32), stop, size, mesh)
+        starts = np.arange(0, replicates, length, dtype=np.uint32)
+        return _all_laps(experiment, starts, stop, size, mesh)
+    if mesh is None:  # a short run still needs a lap for each core
+        length = min(length, size * math.ceil(replicates / size / CORES))
+    return _from_host(experiment, replicates, length, size, mesh)
 
-    lap = lambda start: jax.block_until_ready(
-        _compiled_lap(experiment, np.uint32(start), stop, size, mesh)
-    )
-    if len(starts) == 1:
-        return lap(0)
+
+def _from_host(
+    experiment: Experiment, replicates: int, length: int, size: int, mesh: Mesh | None
+) -> Tallies:
+    def lap(start: int) -> Tallies:
+        ends = np.uint32(start), np.uint32(min(start + length, replicates))
+        return jax.block_until_ready(_compiled_lap(experiment, *ends, size, mesh))
+
+    starts = range(0, replicates, length)
     tallies = lap(replicates)  # an empty lap compiles, before the threads and the bar start
     # Devices that exchange results must all run their laps in the same order.
     laps = in_order(lap, starts) if mesh is None else map(lap, starts)

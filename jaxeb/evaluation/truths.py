@@ -14,13 +14,18 @@ from jaxeb.core.pytree import Pytree, static
 from jaxeb.numerics.special import shares
 from jaxeb.observations.base import Observation
 from jaxeb.observations.binomial import Binomial
-from jaxeb.observations.normal import Normal
+from jaxeb.observations.normal import Normal, float32_check
 from jaxeb.observations.poisson import Poisson
 from jaxeb.posteriors.normal import Gaussian
 from jaxeb.priors.base import Prior
 from jaxeb.priors.normal import NormalPrior
 from jaxeb.priors.regression import Units
 
+_RANGES = {
+    "real": (-np.inf, np.inf, "it must be finite."),
+    "positive": (0, np.inf, "it must be finite and 0 or more."),
+    "probability": (0, 1, "it must be between 0 and 1."),
+}
 _DISCRETE = (
     "Counts move in jumps, so a simulation has no unbiased derivative in `truth` or `design`. Use "
     "finite differences with one key."
@@ -93,7 +98,7 @@ class Fixed(Truth):
         if _is_discrete(design):
             theta, design = without_derivative(_DISCRETE, (theta, design))
         data = _with_values(design, design.only(design.observed).redrawn(key, theta)._first)
-        return data, Target(theta), passes([*data.checks(), _finite(theta)])
+        return data, Target(theta), passes([*data.checks(), *_theta_checks(theta, design)])
 
 
 class Drawn(Truth):
@@ -124,7 +129,7 @@ class FromPrior(Truth):
         return data, target, valid & drawn
 
 
-class NormalModel(FromPrior):
+class NormalNormal(FromPrior):
     """Morris's inferential form of the normal model: y from its marginal, then θ given y."""
 
     smooth_coverage: ClassVar[bool] = True
@@ -136,7 +141,7 @@ class NormalModel(FromPrior):
         self, key: Array, design: Observation, common: Any
     ) -> tuple[Observation, Target, Array]:
         assert isinstance(design, Normal)
-        valid = passes([*self.prior.checks(), _finite(self.prior.given["variance"])])
+        valid = passes(_normal_checks(self.prior, design))
         prior = self.prior.cleaned(valid).given
         noise = jnp.where(design.observed, design.se, 1) ** 2
         on_prior, on_data = shares(noise, prior["variance"])
@@ -182,10 +187,11 @@ def _from_prior(prior: Prior, design: Observation) -> tuple[Truth, Shape]:
             "`truth` has fields left as None. Give them all, as in "
             "`eb.NormalPrior(mean=0.0, variance=1.0)`, or pass a fit's `prior`."
         )
-    require(_prior_checks, prior)
     flat = jax.tree.map(lambda x: x.reshape(-1, *x.shape[len(sweep) :]), prior)
-    normal = type(prior) is NormalPrior and type(design) is Normal
-    return (NormalModel if normal else FromPrior)(flat), sweep
+    if type(prior) is NormalPrior and type(design) is Normal:
+        require(_normal_checks, prior, design)
+        return NormalNormal(flat), sweep
+    return FromPrior(flat), sweep
 
 
 def _sweep(design: Observation, *batches: Shape) -> Shape:
@@ -230,15 +236,22 @@ def _with_values(design: Observation, values: Array) -> Observation:
     )
 
 
-def _finite(values: Array) -> Check:
-    return Check("truth", jnp.isfinite(values), "it must be finite.", values)
-
-
 def _theta_checks(theta: Array, design: Observation) -> list[Check]:
-    ok = jnp.isfinite(theta) | ~per_theta(design.observed, design)
-    message = "it must be finite. Leave a unit out with the design's `where=`."
-    return [Check("truth", ok, message, jnp.broadcast_to(theta, ok.shape))]
+    low, high, message = _RANGES[design.domain]
+    theta = jnp.broadcast_to(theta, jnp.broadcast_shapes(theta.shape, design._first.shape))
+    ok = jnp.isfinite(theta) & (theta >= low) & (theta <= high)
+    check = Check("truth", ok | ~per_theta(design.observed, design), message, theta)
+    return [check, *_precision_checks(jnp.abs(theta), design)]
 
 
-def _prior_checks(prior: Prior) -> list[Check]:
-    return [_finite(prior.given["variance"])] if isinstance(prior, NormalPrior) else []
+def _normal_checks(prior: Prior, design: Observation) -> list[Check]:
+    mean, variance = prior.given["mean"], prior.given["variance"]
+    finite = Check("truth.variance", variance < jnp.inf, "it must be finite.", variance)
+    size = jnp.abs(mean) + jnp.sqrt(variance)
+    return [*prior.checks(), finite, *_precision_checks(size[..., None], design)]
+
+
+def _precision_checks(size: Array, design: Observation) -> list[Check]:
+    if not isinstance(design, Normal) or design.dtype != jnp.float32:
+        return []
+    return [float32_check(size, design.se, design.observed)._replace(name="truth")]
