@@ -248,6 +248,16 @@ def test_a_biased_derivative_raises_but_only_if_asked_for(objective, message):
         jax.eval_shape(jax.grad(objective), 0.5)
 
 
+def test_new_values_are_not_traced_again():
+    run(Partial(linear, 0.6))
+    events = []
+    listener = lambda event, seconds, **details: events.append(event)
+    jax.monitoring.register_event_duration_secs_listener(listener)
+    run(Partial(linear, 0.3), 2 * THETA, replicates=3 * N, level=0.5)
+    jax.monitoring.unregister_event_duration_listener(listener)
+    assert not events
+
+
 def test_a_rules_parameters_have_derivatives_for_counts_and_conditions():
     given = lambda data: data.counts[0] >= 0
     risk = lambda x: run(Partial(scaled, x), 2.0, COUNTS, given=given).total_risk

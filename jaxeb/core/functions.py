@@ -1,13 +1,14 @@
 """Users' functions as pytrees, so that compiled code can take them and learn their parameters."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, Self
 
 import jax
 import numpy as np
 from jax.tree_util import Partial
 
+from jaxeb.core.arrays import is_traced
 from jaxeb.core.pytree import Pytree, static
 
 
@@ -44,6 +45,18 @@ def without_closure(function: Callable[..., Any], *examples: Any) -> Partial:
         return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
     return Partial(run, list(program.consts))
+
+
+def closes_over_tracer(function: Callable[..., Any], *examples: Any) -> bool:
+    """Whether a call on arguments like these uses a traced value that is not among them."""
+    leaves, structure = jax.tree.flatten(examples)
+    return _closes_over_tracer(function, structure, tuple(map(jax.typeof, leaves)))
+
+
+@lru_cache(maxsize=256)
+def _closes_over_tracer(function: Callable[..., Any], structure: Any, types: Any) -> bool:
+    leaves = [jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=x.weak_type) for x in types]
+    return is_traced(without_closure(function, *jax.tree.unflatten(structure, leaves)))
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))

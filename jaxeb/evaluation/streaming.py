@@ -17,7 +17,7 @@ from tqdm import tqdm
 
 from jaxeb.core.arrays import is_traced
 from jaxeb.core.batching import CPU_OPTIONS, FEWEST_INNERMOST, block_elements
-from jaxeb.core.functions import without_closure
+from jaxeb.core.functions import closes_over_tracer
 from jaxeb.core.threads import CORES, in_order
 from jaxeb.evaluation.scoring import Experiment
 from jaxeb.evaluation.tally import Tally
@@ -39,8 +39,8 @@ def simulate(experiment: Experiment, replicates: int, points: int, mesh: Mesh | 
     length = size * _BLOCKS_PER_LAP * (1 if mesh is None else mesh.size)
     # Inside `jit` a new array is traced. Under `grad`, perhaps only what a rule closes over is.
     stop = np.uint32(replicates)
-    closure = without_closure(Experiment.tallies, experiment, np.zeros(size, np.uint32), stop)
-    if is_traced(experiment, closure, jnp.zeros(())):
+    block = (experiment, np.zeros(size, np.uint32), stop)
+    if is_traced(experiment, jnp.zeros(())) or closes_over_tracer(Experiment.tallies, *block):
         starts = np.arange(0, replicates, length, dtype=np.uint32)
         return _all_laps(experiment, starts, stop, size, mesh)
     if mesh is None:  # a short run still needs a lap for each core

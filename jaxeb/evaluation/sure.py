@@ -7,10 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxeb.core.arrays import is_traced
 from jaxeb.core.batching import block_elements, over_datasets
 from jaxeb.core.checks import passes
-from jaxeb.core.functions import Function, without_closure
+from jaxeb.core.functions import Function, closes_over_tracer, without_closure
 from jaxeb.evaluation.scoring import estimates_in
 from jaxeb.observations.normal import Normal
 
@@ -46,9 +45,9 @@ def sure(rule: Callable[[Normal], Any], data: Normal) -> Array:
         )
     function = Function.of("rule", rule, "eb.james_stein")
     one = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[-1:], x.dtype), data)
-    explicit = without_closure(_estimates, function, one)
-    # Traced values in a closure must become arguments. Otherwise the compiled code can be reused.
-    estimates = explicit if is_traced(explicit) else jax.tree_util.Partial(_estimates)
+    estimates = jax.tree_util.Partial(_estimates)
+    if closes_over_tracer(_estimates, function, one):  # only arguments can be differentiated
+        estimates = without_closure(_estimates, function, one)
     return over_datasets(_sure, data.shape[:-1], data, shared=(estimates, function))
 
 
