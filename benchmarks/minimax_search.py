@@ -11,7 +11,8 @@ from jax.tree_util import Partial
 
 import jaxeb as eb
 
-DESIGNS, K, REPLICATES = 200, 32, 2000
+jax.config.update("jax_enable_x64", True)  # a precise unit moves by less than float32 resolves
+DESIGNS, K, REPLICATES = 100, 32, 1500
 rng = np.random.default_rng(0)
 X = rng.normal(size=(K, 2))
 RULES = {
