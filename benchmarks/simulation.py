@@ -41,7 +41,6 @@ def james_stein(replicates=2**17):
         lambda: eb.evaluate(eb.james_stein, design, truth, key=KEY, replicates=replicates)
     )
     risk, error = np.array([ours.result.total_risk, ours.result.total_risk_se])
-    print(f"<!-- errors run from {error.min():.4f} to {error.max():.4f} -->")
 
     # NumPy gives each variance only the replicates that bring it down to our *largest* error.
     pilot = numpy_stein(np.full(len(VARIANCES), 16), True)[1]
@@ -78,9 +77,6 @@ def reml(replicates=2**16):
     peer = measure(lambda: numpy_reml(v, replicates), seconds=0)
     coverage, error = ours.result.mean_coverage, ours.result.mean_coverage_se
     assert abs(peer.result[0] - coverage) < 4.5 * np.hypot(peer.result[1], error)
-    print(
-        f"<!-- coverage {coverage:.4f} ± {error:.5f}, against {peer.result[0]:.4f} ± {peer.result[1]:.5f} -->"
-    )
     row("REML coverage, same replicates; NumPy with PyMARE", ours, peer.steady)
 
 

@@ -57,15 +57,16 @@ def design(variances):
 
 
 figure, axes = plt.subplots(2, 3, figsize=(14, 8), layout="constrained")
+panels = iter(axes.flat)
 COLOURS = dict(zip([*RULES, *INTERVALS], ["C0", "C1", "C2", "k", "C3", "C4"], strict=True))
 
 
-def panel(index, title, x, xlabel, curves, ylabel, bound=1.0, **scales):
-    ax = axes.flat[index]
+def draw(title, x, curves, bound=1.0, **labels):
+    ax = next(panels)
     for name, curve in curves.items():
         ax.plot(x, curve, color=COLOURS[name], label=name)
     ax.axhline(bound, color="grey", linestyle=":")
-    ax.set(title=title, xlabel=xlabel, ylabel=ylabel, **scales)
+    ax.set(title=title, **labels)
     ax.legend(frameon=False)
 
 
@@ -75,92 +76,35 @@ theta = distances[:, None, None] * np.eye(10)[-1]
 results = evaluate(STEIN, design(variances), theta, replicates=10_000)
 summed = {name: r.total_risk[:, 0] / variances[0].sum() for name, r in results.items()}
 weighted = {name: np.mean(r.risk[:, 1] / variances[1], axis=-1) for name, r in results.items()}
-panel(
-    0,
-    "Summed loss: (8) is minimax, (7) is not",
-    distances,
-    "θ of the one noisy unit",
-    summed,
-    "risk / raw risk",
-)
-panel(
-    1,
-    "Loss over V: (7) is minimax, (8) is not",
-    distances,
-    "θ of one unit; another is precise",
-    weighted,
-    "risk / raw risk",
-)
+labels = {"xlabel": "θ of the last unit", "ylabel": "risk / raw risk"}
+draw("Summed loss, one noisy unit: only (8) is minimax", distances, summed, **labels)
+draw("Loss over V, one precise unit: (8) is not minimax", distances, weighted, **labels)
 
 # Empirical Bayes risk: θ is drawn too. One sweep holds the designs of the other four panels.
-alphas, sizes, thirds = (
-    np.geomspace(0.01, 30, 12),
-    np.array([6, 12, 30, 60, 120]),
-    np.array([0.25, 1, 4]),
-)
-cases = [(v, alpha) for v in ([0.1] + [1] * 9, [1] * 100) for alpha in alphas]
+alphas, sizes = np.geomspace(0.01, 30, 12), np.array([6, 12, 30, 60, 120])
+thirds = np.array([0.25, 1, 4])
+cases = [(v, alpha) for v in ([1] * 100, [0.1] + [1] * 9) for alpha in alphas]
 cases += [(np.tile(thirds, k // 3), 1.0) for k in sizes]
-designs, truth = (
-    design([v for v, _ in cases]),
-    eb.NormalPrior(mean=0.0, variance=[a for _, a in cases]),
-)
-results = evaluate({**RULES, **INTERVALS}, designs, truth, replicates=1500)
-precise, equal, growing = slice(0, 12), slice(12, 24), slice(24, None)
+equal, precise, growing = slice(0, 12), slice(12, 24), slice(24, None)
+designs = design([v for v, _ in cases])
+truth = eb.NormalPrior(mean=0.0, variance=[alpha for _, alpha in cases])
+results = evaluate({**RULES, **INTERVALS}, designs, truth, replicates=500)
 
+labels = {"xlabel": "prior variance", "xscale": "log", "ylabel": "coverage"}
 coverage = {name: results[name].mean_coverage[equal] for name in [*INTERVALS, "default fit"]}
-panel(
-    2,
-    "Nominal 95% intervals, k = 100",
-    alphas,
-    "prior variance",
-    coverage,
-    "coverage",
-    0.95,
-    xscale="log",
-)
+draw("Nominal 95% intervals for 100 units", alphas, coverage, 0.95, **labels)
 
-worst = {
-    name: np.nanmax(results[name].risk[precise] / designs.se[precise] ** 2, axis=-1)
-    for name in RULES
-}
-panel(
-    3,
-    "Each unit's risk ≤ V: (7) and (8) break (9)",
-    alphas,
-    "prior variance",
-    worst,
-    "worst unit's risk / V",
-    xscale="log",
-    yscale="log",
-)
-
+labels["ylabel"] = "worst unit's risk / V"
+worst = {name: np.nanmax(results[name].risk / designs.se**2, axis=-1)[precise] for name in RULES}
+draw("Each unit's risk ≤ V: (7) and (8) break (9)", alphas, worst, yscale="log", **labels)
 close_up = {name: worst[name] for name in ("Morris (10)", "default fit")}
-panel(
-    4,
-    "Evidence that the default keeps (9)",
-    alphas,
-    "prior variance",
-    close_up,
-    "worst unit's risk / V",
-    xscale="log",
-)
+draw("Evidence that the default keeps (9)", alphas, close_up, **labels)
 
 by_third = lambda result: np.nanmean(np.reshape(result.risk[growing], (len(sizes), -1, 3)), axis=1)
 excess = {name: np.max(by_third(results[name]) * (1 + 1 / thirds), axis=-1) - 1 for name in RULES}
-panel(
-    5,
-    "Evidence that only the default is consistent",
-    sizes,
-    "units",
-    excess,
-    "worst excess over the Bayes risk",
-    np.nan,
-    xscale="log",
-    yscale="log",
-)
+labels |= {"xlabel": "units", "ylabel": "worst excess over the Bayes risk", "yscale": "log"}
+draw("Evidence that only the default is consistent", sizes, excess, np.nan, **labels)
 
 figure.savefig("risk_and_coverage.png", dpi=110)
 for name in RULES:
-    print(
-        f"{name:18} worst risk / V {worst[name].max():5.2f}, excess over Bayes {excess[name][-1]:.1%}"
-    )
+    print(f"{name:18} worst risk / V {worst[name].max():.2f}, over Bayes {excess[name][-1]:.1%}")
