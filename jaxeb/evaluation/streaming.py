@@ -16,9 +16,9 @@ from jax.sharding import Mesh, PartitionSpec
 from tqdm import tqdm
 
 from jaxeb.core.arrays import is_traced
-from jaxeb.core.batching import CPU_OPTIONS, block_elements, in_fast_layout
-from jaxeb.core.functions import without_closure
-from jaxeb.core.threads import in_order
+from jaxeb.core.batching import CPU_OPTIONS, FEWEST_INNERMOST, block_elements
+from jaxeb.core.functions import closes_over_tracer
+from jaxeb.core.threads import CORES, in_order
 from jaxeb.evaluation.scoring import Experiment
 from jaxeb.evaluation.tally import Tally
 from jaxeb.numerics.loops import zeros_like_result
@@ -27,8 +27,7 @@ Tallies: TypeAlias = list[Tally]
 
 MAX_REPLICATES = 2**31 - 1
 _BLOCKS_PER_LAP = 64
-_VECTOR = 32  # fewer replicates than this waste vector instructions
-_LARGEST_BLOCK = 2**22  # elements, where those instructions would need more
+_LARGEST_BLOCK = 2**22  # elements, even if that leaves too few replicates for the fast layout
 _QUIET_SECONDS = 2.0
 
 
@@ -37,17 +36,26 @@ def simulate(experiment: Experiment, replicates: int, points: int, mesh: Mesh | 
     size = _block_size(points * experiment.design.shape[-1], replicates)
     if mesh is not None and mesh.abstract_mesh != jax.sharding.get_abstract_mesh():
         mesh = Mesh(mesh.devices, mesh.axis_names)  # explicit axes need `jax.set_mesh` under `grad`
-    devices = 1 if mesh is None else mesh.size
-    length = size * _BLOCKS_PER_LAP * devices
-    starts, stop = range(0, replicates, length), np.uint32(replicates)
+    length = size * _BLOCKS_PER_LAP * (1 if mesh is None else mesh.size)
     # Inside `jit` a new array is traced. Under `grad`, perhaps only what a rule closes over is.
-    closure = without_closure(Experiment.replicate, experiment, stop)
-    if is_traced(experiment, closure, jnp.zeros(())):
-        return _all_laps(experiment, np.array(starts, np.uint32), stop, size, mesh)
+    stop = np.uint32(replicates)
+    block = (experiment, np.zeros(size, np.uint32), stop)
+    if is_traced(experiment, jnp.zeros(())) or closes_over_tracer(Experiment.tallies, *block):
+        starts = np.arange(0, replicates, length, dtype=np.uint32)
+        return _all_laps(experiment, starts, stop, size, mesh)
+    if mesh is None:  # a short run still needs a lap for each core
+        length = min(length, size * math.ceil(replicates / size / CORES))
+    return _from_host(experiment, replicates, length, size, mesh)
 
-    lap = lambda start: jax.block_until_ready(
-        _compiled_lap(experiment, np.uint32(start), stop, size, mesh)
-    )
+
+def _from_host(
+    experiment: Experiment, replicates: int, length: int, size: int, mesh: Mesh | None
+) -> Tallies:
+    def lap(start: int) -> Tallies:
+        ends = np.uint32(start), np.uint32(min(start + length, replicates))
+        return jax.block_until_ready(_compiled_lap(experiment, *ends, size, mesh))
+
+    starts = range(0, replicates, length)
     tallies = lap(replicates)  # an empty lap compiles, before the threads and the bar start
     # Devices that exchange results must all run their laps in the same order.
     laps = in_order(lap, starts) if mesh is None else map(lap, starts)
@@ -68,7 +76,7 @@ def simulate(experiment: Experiment, replicates: int, points: int, mesh: Mesh | 
 
 def _block_size(elements: int, replicates: int) -> int:
     """A power of 2, so that runs of different lengths mostly share their compiled code."""
-    size = max(block_elements() // elements, min(_VECTOR, _LARGEST_BLOCK // elements), 1)
+    size = max(block_elements() // elements, min(FEWEST_INNERMOST, _LARGEST_BLOCK // elements), 1)
     return min(2 ** int(math.log2(size)), 2 ** math.ceil(math.log2(max(replicates, 1024))))
 
 
@@ -77,23 +85,16 @@ def _merged(first: Tallies, second: Tallies) -> Tallies:
     return [a.merged(b) for a, b in zip(first, second, strict=True)]
 
 
-def _block(indices: Array, stop: Array, experiment: Experiment) -> Tallies:
-    live = (indices < stop)[:, None]
-    scores = jax.vmap(experiment.replicate)(indices)
-    return [Tally.of(x.values, x.counts & live, x.failed & live) for x in scores]
-
-
 def _blocks(experiment: Experiment, starts: Array, stop: Array, size: int) -> Tallies:
     """The tally of the blocks that begin at `starts`."""
     offsets = jnp.arange(size, dtype=jnp.uint32)
-    block = jax.jit(in_fast_layout(_block) if size >= _VECTOR else _block)
 
     @jax.checkpoint
     def add(tallies: Tallies, start: Array) -> tuple[Tallies, None]:
-        run = lambda: _merged(tallies, block(start + offsets, stop, experiment))
+        run = lambda: _merged(tallies, experiment.tallies(start + offsets, stop))
         return lax.cond(start < stop, run, lambda: tallies), None
 
-    return lax.scan(add, zeros_like_result(block, offsets, stop, experiment), starts)[0]
+    return lax.scan(add, zeros_like_result(experiment.tallies, offsets, stop), starts)[0]
 
 
 def _lap(

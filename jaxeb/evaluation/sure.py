@@ -7,10 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxeb.core.arrays import is_traced
 from jaxeb.core.batching import block_elements, over_datasets
 from jaxeb.core.checks import passes
-from jaxeb.core.functions import Function, without_closure
+from jaxeb.core.functions import Function, closes_over_tracer, without_closure
 from jaxeb.evaluation.scoring import estimates_in
 from jaxeb.observations.normal import Normal
 
@@ -26,7 +25,7 @@ def sure(rule: Callable[[Normal], Any], data: Normal) -> Array:
 
     Args:
         rule: A JAX function from one dataset's observation to estimates or to a `Fit`. It must be
-            continuous in `y`: kinks are fine, but a jump, as in a hard threshold, biases the result.
+            continuous in `y`. Kinks are fine, but a jump, as in a hard threshold, adds a bias.
         data: A `Normal` observation, of shape `(..., k)`.
 
     Returns:
@@ -41,14 +40,14 @@ def sure(rule: Callable[[Normal], Any], data: Normal) -> Array:
         raise ValueError("`data` must be an `eb.Normal(y, se=se)`. For others, use `eb.evaluate`.")
     if data.shape[-1] > MAX_UNITS:
         raise ValueError(
-            f"`data` has {data.shape[-1]:,} units; the limit is {MAX_UNITS:,}, since the time grows "
-            "as their square. Use a random subset of them, or `eb.evaluate`."
+            f"`data` has {data.shape[-1]:,} units; the limit is {MAX_UNITS:,}, since the time "
+            "grows as their square. Use a random subset of them, or `eb.evaluate`."
         )
     function = Function.of("rule", rule, "eb.james_stein")
     one = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[-1:], x.dtype), data)
-    explicit = without_closure(_estimates, function, one)
-    # Traced values in a closure must become arguments. Otherwise the compiled code can be reused.
-    estimates = explicit if is_traced(explicit) else jax.tree_util.Partial(_estimates)
+    estimates = jax.tree_util.Partial(_estimates)
+    if closes_over_tracer(_estimates, function, one):  # only arguments can be differentiated
+        estimates = without_closure(_estimates, function, one)
     return over_datasets(_sure, data.shape[:-1], data, shared=(estimates, function))
 
 

@@ -9,15 +9,27 @@ from jax import Array
 
 from jaxeb.core.arrays import Shape, as_float, broadcast
 from jaxeb.core.checks import Check, passes, require
-from jaxeb.core.functions import Function
+from jaxeb.core.functions import Function, without_derivative
 from jaxeb.core.pytree import Pytree, static
 from jaxeb.numerics.special import shares
 from jaxeb.observations.base import Observation
-from jaxeb.observations.normal import Normal
+from jaxeb.observations.binomial import Binomial
+from jaxeb.observations.normal import Normal, float32_check
+from jaxeb.observations.poisson import Poisson
 from jaxeb.posteriors.normal import Gaussian
 from jaxeb.priors.base import Prior
 from jaxeb.priors.normal import NormalPrior
 from jaxeb.priors.regression import Units
+
+_RANGES = {
+    "real": (-np.inf, np.inf, "it must be finite."),
+    "positive": (0, np.inf, "it must be finite and 0 or more."),
+    "probability": (0, 1, "it must be between 0 and 1."),
+}
+_DISCRETE = (
+    "Counts move in jumps, so a simulation has no unbiased derivative in `truth` or `design`. Use "
+    "finite differences with one key."
+)
 
 
 class Target(Pytree):
@@ -52,11 +64,17 @@ class Truth(Pytree):
 
     smooth_coverage: ClassVar[bool] = False
 
-    def realised(self, key: Array, design: Observation) -> "Truth":
-        """What is left to draw for each point, after any draw for the sweep as a whole."""
+    def common(self, key: Array, design: Observation) -> Any:
+        """What is drawn once for the whole sweep."""
+        return None
+
+    def per_point(self, common: Any) -> "Truth":
+        """What is then left to draw at each point."""
         return self
 
-    def draw(self, key: Array, design: Observation) -> tuple[Observation, Target, Array]:
+    def draw(
+        self, key: Array, design: Observation, common: Any
+    ) -> tuple[Observation, Target, Array]:
         """At one point: a dataset, its θ, and whether they are valid."""
         raise NotImplementedError
 
@@ -73,10 +91,14 @@ class Fixed(Truth):
         remedy = "Give θ for each unit along the last axis. Leading axes are a sweep."
         return cls(broadcast("truth", theta, sweep + units, remedy).reshape(-1, *units))
 
-    def draw(self, key: Array, design: Observation) -> tuple[Observation, Target, Array]:
+    def draw(
+        self, key: Array, design: Observation, common: Any
+    ) -> tuple[Observation, Target, Array]:
         theta = jnp.where(per_theta(design.observed, design), self.theta, 0.5)
+        if _is_discrete(design):
+            theta, design = without_derivative(_DISCRETE, (theta, design))
         data = _with_values(design, design.only(design.observed).redrawn(key, theta)._first)
-        return data, Target(theta), passes([*data.checks(), _finite(theta)])
+        return data, Target(theta), passes([*data.checks(), *_theta_checks(theta, design)])
 
 
 class Drawn(Truth):
@@ -85,8 +107,11 @@ class Drawn(Truth):
     function: Function
     sweep: Shape = static()
 
-    def realised(self, key: Array, design: Observation) -> Truth:
+    def common(self, key: Array, design: Observation) -> Fixed:
         return Fixed.of(as_float("truth", self.function(key), design.dtype), self.sweep, design)
+
+    def per_point(self, common: Fixed) -> Fixed:
+        return common
 
 
 class FromPrior(Truth):
@@ -94,30 +119,36 @@ class FromPrior(Truth):
 
     prior: Prior
 
-    def draw(self, key: Array, design: Observation) -> tuple[Observation, Target, Array]:
+    def draw(
+        self, key: Array, design: Observation, common: Any
+    ) -> tuple[Observation, Target, Array]:
         valid = passes(self.prior.checks())
         prior_key, key = jax.random.split(key)
         theta = self.prior.cleaned(valid).sample(prior_key, design.shape).astype(design.dtype)
-        data, target, drawn = Fixed(theta).draw(key, design)
+        data, target, drawn = Fixed(theta).draw(key, design, None)
         return data, target, valid & drawn
 
 
-class NormalModel(FromPrior):
+class NormalNormal(FromPrior):
     """Morris's inferential form of the normal model: y from its marginal, then θ given y."""
 
     smooth_coverage: ClassVar[bool] = True
 
-    def draw(self, key: Array, design: Observation) -> tuple[Observation, Target, Array]:
+    def common(self, key: Array, design: Observation) -> Array:
+        return jax.random.normal(key, design.shape[-1:], design.dtype)
+
+    def draw(
+        self, key: Array, design: Observation, common: Any
+    ) -> tuple[Observation, Target, Array]:
         assert isinstance(design, Normal)
-        valid = passes([*self.prior.checks(), _finite(self.prior.given["variance"])])
+        valid = passes(_normal_checks(self.prior, design))
         prior = self.prior.cleaned(valid).given
         noise = jnp.where(design.observed, design.se, 1) ** 2
         on_prior, on_data = shares(noise, prior["variance"])
-        standard = jax.random.normal(key, design.shape, design.dtype)
-        deviation = jnp.sqrt(noise + prior["variance"]) * standard
+        deviation = jnp.sqrt(noise + prior["variance"]) * common
         posterior = Gaussian(prior["mean"] + on_data * deviation, on_prior * prior["variance"])
         # Only a user's own loss looks at this draw. Otherwise it is compiled away.
-        theta = posterior.sample(jax.random.fold_in(key, 2**32 - 1))
+        theta = posterior.sample(key)
         data = _with_values(design, prior["mean"] + deviation)
         return data, IntegratedTarget(theta, posterior), valid
 
@@ -156,10 +187,11 @@ def _from_prior(prior: Prior, design: Observation) -> tuple[Truth, Shape]:
             "`truth` has fields left as None. Give them all, as in "
             "`eb.NormalPrior(mean=0.0, variance=1.0)`, or pass a fit's `prior`."
         )
-    require(_prior_checks, prior)
     flat = jax.tree.map(lambda x: x.reshape(-1, *x.shape[len(sweep) :]), prior)
-    normal = type(prior) is NormalPrior and type(design) is Normal
-    return (NormalModel if normal else FromPrior)(flat), sweep
+    if type(prior) is NormalPrior and type(design) is Normal:
+        require(_normal_checks, prior, design)
+        return NormalNormal(flat), sweep
+    return FromPrior(flat), sweep
 
 
 def _sweep(design: Observation, *batches: Shape) -> Shape:
@@ -190,6 +222,13 @@ def _theta_shape(design: Observation) -> Shape:
     return design._first.shape[len(design.shape) - 1 :]
 
 
+def _is_discrete(design: Observation) -> bool:
+    if isinstance(design, Poisson | Binomial):
+        return True
+    drawn = jax.eval_shape(design.sample, jax.random.key(0), design._first)
+    return not jnp.issubdtype(drawn.dtype, jnp.floating)
+
+
 def _with_values(design: Observation, values: Array) -> Observation:
     """Unobserved units get 0, so that no rule can learn their θ."""
     return design._replace(
@@ -197,15 +236,22 @@ def _with_values(design: Observation, values: Array) -> Observation:
     )
 
 
-def _finite(values: Array) -> Check:
-    return Check("truth", jnp.isfinite(values), "it must be finite.", values)
-
-
 def _theta_checks(theta: Array, design: Observation) -> list[Check]:
-    ok = jnp.isfinite(theta) | ~per_theta(design.observed, design)
-    message = "it must be finite. Leave a unit out with the design's `where=`."
-    return [Check("truth", ok, message, jnp.broadcast_to(theta, ok.shape))]
+    low, high, message = _RANGES[design.domain]
+    theta = jnp.broadcast_to(theta, jnp.broadcast_shapes(theta.shape, design._first.shape))
+    ok = jnp.isfinite(theta) & (theta >= low) & (theta <= high)
+    check = Check("truth", ok | ~per_theta(design.observed, design), message, theta)
+    return [check, *_precision_checks(jnp.abs(theta), design)]
 
 
-def _prior_checks(prior: Prior) -> list[Check]:
-    return [_finite(prior.given["variance"])] if isinstance(prior, NormalPrior) else []
+def _normal_checks(prior: Prior, design: Observation) -> list[Check]:
+    mean, variance = prior.given["mean"], prior.given["variance"]
+    finite = Check("truth.variance", variance < jnp.inf, "it must be finite.", variance)
+    size = jnp.abs(mean) + jnp.sqrt(variance)
+    return [*prior.checks(), finite, *_precision_checks(size[..., None], design)]
+
+
+def _precision_checks(size: Array, design: Observation) -> list[Check]:
+    if not isinstance(design, Normal) or design.dtype != jnp.float32:
+        return []
+    return [float32_check(size, design.se, design.observed)._replace(name="truth")]
