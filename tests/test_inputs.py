@@ -12,6 +12,8 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxeb as eb
+from jaxeb.core import threads
+from jaxeb.core.batching import over_datasets
 
 SCHOOLS = eb.datasets.eight_schools()
 Y, SE, X = SCHOOLS["y"], SCHOOLS["se"], np.array([3.0, 1, 4, 1, 5, 9, 2, 6])
@@ -186,3 +188,15 @@ def fit_with(prior=PRIOR, **options):
 def test_bad_input_is_named(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def _triangular_factor(matrix):
+    return jnp.linalg.qr(matrix)[1]
+
+
+def test_programs_that_call_lapack_are_not_run_side_by_side():
+    matrices = np.random.default_rng(0).normal(size=(8000, 5, 5)).astype("float32")
+    r = over_datasets(_triangular_factor, (8000,), matrices)  # two at once would never return
+    assert_allclose(np.abs(r), np.abs(np.linalg.qr(matrices, "r")), atol=1e-3)
+    assert threads._factorises(jax.make_jaxpr(jax.jit(_triangular_factor))(matrices).jaxpr)
+    assert not threads._factorises(jax.make_jaxpr(jax.jit(jnp.sin))(matrices).jaxpr)

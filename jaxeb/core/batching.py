@@ -81,10 +81,10 @@ def _sharded(
 
 
 def _for_chunks(function: Callable[..., Any], fixed: Any, shared: Any, chunk: Any) -> Any:
-    """A compiled function of chunks like this one, and the shapes of its results."""
+    """A compiled function of chunks like this one, and its trace."""
     batch = jax.tree.leaves(chunk)[0].shape[:1]
     run = lambda chunk: _compiled_for_cpu(function, fixed, batch, chunk, shared)
-    return run, _compiled_for_cpu.eval_shape(function, fixed, batch, chunk, shared)
+    return run, _compiled_for_cpu.trace(function, fixed, batch, chunk, shared)
 
 
 @partial(jax.jit, static_argnums=(0, 1, 2), compiler_options=CPU_OPTIONS)

@@ -4,6 +4,7 @@ XLA runs a loop over cache-sized blocks on one core. Chunks of the batch are ind
 host runs the same compiled function on several at once.
 """
 
+import functools
 import math
 import os
 from collections import deque
@@ -14,6 +15,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
+from jax.extend import core
 
 from jaxeb.core.arrays import Shape, is_traced
 
@@ -38,7 +41,7 @@ def worth_threads(count: int, arguments: Any, shared: Any) -> bool:
 def on_all_cores(compile_for: Callable[[Any], Any], batch: Shape, arguments: Any) -> Any:
     """Run a function on equal chunks of the flattened batch, and join the results.
 
-    `compile_for(chunk)` gives the function, and the shapes of its results, for such chunks.
+    `compile_for(chunk)` gives the function for such chunks, and its trace.
     """
     count = math.prod(batch)
     flat = jax.tree.map(lambda x: np.asarray(x).reshape(count, *x.shape[len(batch) :]), arguments)
@@ -46,7 +49,8 @@ def on_all_cores(compile_for: Callable[[Any], Any], batch: Shape, arguments: Any
     rounds = math.ceil(elements / _LARGEST_CHUNK / CORES)
     size = math.ceil(count / min(rounds * CORES, elements // _SMALLEST_CHUNK))
     chunk = lambda start: jax.tree.map(lambda x: x[start : start + size], flat)
-    run, shapes = compile_for(chunk(0))
+    run, trace = compile_for(chunk(0))
+    shapes = trace.out_info
     results = [_aligned((count, *x.shape[1:]), x.dtype) for x in jax.tree.leaves(shapes)]
 
     def fill(start: int) -> None:
@@ -55,13 +59,19 @@ def on_all_cores(compile_for: Callable[[Any], Any], batch: Shape, arguments: Any
         for whole, part in zip(results, parts, strict=True):
             whole[start : start + size] = np.asarray(part)[overlap:]
 
-    list(in_order(fill, range(0, count, size)))
+    list(in_order(fill, range(0, count, size), trace))
     arrays = jax.device_put([x.reshape(*batch, *x.shape[1:]) for x in results], may_alias=True)
     return jax.tree.unflatten(jax.tree.structure(shapes), arrays)
 
 
-def in_order(job: Callable[[Any], Any], items: Iterable[Any]) -> Iterator[Any]:
-    """`map` on all cores. It runs only a little ahead, so it stops promptly if interrupted."""
+def in_order(job: Callable[[Any], Any], items: Iterable[Any], trace: Any) -> Iterator[Any]:
+    """`map` on all cores, for a job that runs the traced program.
+
+    It runs only a little ahead, so it stops promptly if interrupted.
+    """
+    if _factorises(trace.jaxpr.jaxpr):
+        yield from map(job, items)
+        return
     # The caller's settings may be local to its thread.
     x64, device = jax.config.jax_enable_x64, jax.config.jax_default_device  # type: ignore[attr-defined]
 
@@ -76,6 +86,16 @@ def in_order(job: Callable[[Any], Any], items: Iterable[Any]) -> Iterator[Any]:
             yield running.popleft().result()
     while running:
         yield running.popleft().result()
+
+
+@functools.lru_cache(256)
+def _factorises(program: Any) -> bool:
+    """Whether a program calls LAPACK, which then spreads its batch over XLA's threads itself.
+
+    Each such call blocks one of those threads to wait for the rest, so one per core is a deadlock.
+    """
+    own = (hasattr(lax.linalg, f"{equation.primitive.name}_p") for equation in program.eqns)
+    return any(own) or any(map(_factorises, core.subjaxprs(program)))
 
 
 def _aligned(shape: Shape, dtype: np.dtype) -> np.ndarray:

@@ -58,7 +58,8 @@ def _from_host(
     starts = range(0, replicates, length)
     tallies = lap(replicates)  # an empty lap compiles, before the threads and the bar start
     # Devices that exchange results must all run their laps in the same order.
-    laps = in_order(lap, starts) if mesh is None else map(lap, starts)
+    trace = _compiled_lap.trace(experiment, np.uint32(0), np.uint32(0), size, mesh)
+    laps = in_order(lap, starts, trace) if mesh is None else map(lap, starts)
     hidden = None if jax.process_index() == 0 else True  # None shows it on a terminal only
     with tqdm(
         total=replicates,

@@ -166,18 +166,15 @@ class LinkedLikelihood(Likelihood):
         if restricted:
             return jax.jvp(lambda x: self.value(x, True), (spread,), (per,))[1]
         shift = matmul(self.columns.T, _mode(self, spread, False))
-        return self._total(
-            jax.jvp(lambda x: self.pair.log_marginal(shift, x), (spread,), (per,))[1]
-        )
+        slopes = jax.jvp(lambda x: self.pair.log_marginal(shift, x), (spread,), (per,))[1]
+        return jnp.where(self._extreme == 0, self._total(slopes), 0)
 
     def node(self, spread: Array, restricted: bool) -> Node:
         node = self._fit(spread, restricted)
-        if restricted or self.model.design.intercept is not None:
+        if restricted:
             return node
-        # With no events at all, the maximum is at the very end of the link's scale.
-        extreme = self.pair.extreme()
-        end = jnp.where(extreme == 0, 0, extreme * FAR) * self._unit_intercept()
-        return node._replace(coef=jnp.where(extreme == 0, node.coef, end))
+        end = self._extreme * FAR * self._unit_intercept()
+        return node._replace(coef=jnp.where(self._extreme == 0, node.coef, end))
 
     def _unit_intercept(self) -> Array:
         """The coefficients that shift every unit by 1."""
