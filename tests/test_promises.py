@@ -1,5 +1,7 @@
 """What every function promises. A feature joins with a line in `features/`."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -72,7 +74,7 @@ def test_float64_derivatives_match_finite_differences(feature):
         values = flat(feature.function(*inputs, where))
         return jnp.sum(jnp.where(jnp.isnan(values), 0, weights * values)), values
 
-    @jax.jit
+    @partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})  # compiles sooner
     def derivatives(inputs, direction):
         """The values, their weighted gradient, and the gradient's change along `direction`."""
         gradient = jax.grad(objective, has_aux=True)

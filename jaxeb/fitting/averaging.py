@@ -30,10 +30,11 @@ class _Table(Family):
         return self.family.at(self.node(index))
 
 
-def _mixture(estimate: Estimate, family: Any, observed: Array) -> Mixture:
+def _mixture(estimate: Estimate, family: Family, observed: Array) -> Mixture:
     _, peak, nodes, weights, finite_variance = estimate
     assert nodes is not None
     assert weights is not None
+    assert finite_variance is not None
     # A noisy unit's variance grows with the spread, and an unobserved one's without limit.
     reach = lax.stop_gradient(nodes.spread / jnp.where(peak.spread > 0, peak.spread, 1))
     rows, points = np.arange(len(weights), dtype=np.int32), None
@@ -41,18 +42,14 @@ def _mixture(estimate: Estimate, family: Any, observed: Array) -> Mixture:
         # One fixed order puts the heaviest first for most datasets.
         unit_points = nodes.points.rule.points.astype(weights.dtype)
         lightness = 0.8 * rows[:, None] + 0.6 * np.sum(unit_points**2, axis=1)
-        rows, columns = np.unravel_index(
-            np.argsort(lightness, axis=None, kind="stable"), lightness.shape
+        order = np.argsort(lightness, axis=None, kind="stable")
+        rows, points = (
+            rows[order // len(unit_points)],
+            jnp.asarray(unit_points[order % len(unit_points)]),
         )
-        weights, reach = (weights[:, None] * nodes.points.weights)[rows, columns], reach[rows]
-        rows, points = rows.astype(np.int32), jnp.asarray(unit_points[columns])
-    return Mixture(
-        _Table(family, nodes),
-        (jnp.asarray(rows), points),
-        weights,
-        reach,
-        observed | finite_variance,
-    )
+        weights, reach = (weights[:, None] * nodes.points.weights).ravel()[order], reach[rows]
+    table = _Table(family, nodes)
+    return Mixture(table, (jnp.asarray(rows), points), weights, reach, observed | finite_variance)
 
 
 def mix(estimate: Estimate, family: Family, observed: Array) -> Distribution:
@@ -79,7 +76,6 @@ def draw_node(key: Array, estimate: Estimate) -> Node:
     """One draw of the hyperparameters."""
     if estimate.nodes is None:
         return estimate.peak
-    mixture = _mixture(estimate, None, jnp.array(True))
-    return _Table(None, estimate.nodes).node(
-        read_row(mixture.nodes, draw_index(key, mixture.weights))
-    )  # type: ignore[arg-type]
+    mixture = _mixture(estimate, Family(), jnp.array(True))
+    index = read_row(mixture.nodes, draw_index(key, mixture.weights))
+    return _Table(Family(), estimate.nodes).node(index)

@@ -63,9 +63,9 @@ def with_known_spread(
     node, _ = likelihood.integrated(spread, None)
     if node.points is None:
         return Estimate(status, node)
-    table = jax.tree.map(lambda x: x[None], (node, jnp.ones_like(spread)))
+    nodes, weights = jax.tree.map(lambda x: x[None], (node, jnp.ones_like(spread)))
     finite = likelihood.finite_variance(jnp.array(True), spread)
-    return Estimate(status, node._replace(points=None), *table, finite)
+    return Estimate(status, node._replace(points=None), nodes, weights, finite)
 
 
 def _maximum_likelihood(likelihood: Likelihood, options: Options, restricted: bool) -> Estimate:

@@ -93,7 +93,8 @@ class Panels(Component):
         density = lambda z: jnp.exp(self.density.log(z) - self.log_total)
         part = side * jnp.sum(weights * jax.vmap(density)(points), axis=0)
         tail = part + jnp.sum(jnp.where(whole, self.masses, 0), axis=(0, 1))
-        return jnp.clip(tail, 0, 1), *jax.jvp(density, (inside,), (jnp.ones_like(inside),))
+        height, slope = jax.jvp(density, (inside,), (jnp.ones_like(inside),))
+        return jnp.clip(tail, 0, 1), height, slope
 
     def tail(self, x: Array, side: Array | int, inclusive: bool) -> Array:
         return self.tail_and_density(x, side)[0]

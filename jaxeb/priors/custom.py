@@ -80,7 +80,7 @@ class Integrator(Pytree):
         # A likelihood that never falls has contours at the end of the line, where θ overflows.
         digits = -math.log(jnp.finfo(data.dtype).eps) - 1
         span = 1e3 * (jnp.max(jnp.abs(own - centre), axis=0) + jnp.abs(peaks - centre))
-        limits = {
+        limits: dict[str, tuple[Array | float, Array | float]] = {
             "real": (centre - span, centre + span),
             "positive": (centre - 40, centre + 20),
             "probability": (-40, digits),

@@ -52,7 +52,9 @@ class PoissonGamma(Pair):
         # Measured from the rarer of the negative binomial's two outcomes, nothing large cancels.
         odds = self._mean(shift) * spread
         mirrored, far = odds > 1, jnp.maximum(jnp.abs(move) - 60, 0)
-        grown = jnp.where(mirrored, *(jnp.expm1(jnp.minimum(m, 60)) for m in (-move, move)))
+        grown = jnp.where(
+            mirrored, jnp.expm1(jnp.minimum(-move, 60)), jnp.expm1(jnp.minimum(move, 60))
+        )
         logs = jnp.log1p(jnp.minimum(odds, 1) / (1 + odds) * grown)
         logs += jnp.where((mirrored == (move < 0)) & (odds > 0), far, 0)
         shape = 1 / spread

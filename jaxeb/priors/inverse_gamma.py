@@ -10,7 +10,7 @@ from jaxeb.core.arrays import ArrayLike
 from jaxeb.core.checks import Check
 from jaxeb.numerics.implicit import implicit_root
 from jaxeb.numerics.roots import find_root
-from jaxeb.numerics.stirling import log_gamma_mean, log_gamma_variance
+from jaxeb.numerics.stirling import log_gamma_mean, log_gamma_variance, poisson_constant
 from jaxeb.observations.base import Observation
 from jaxeb.observations.sample_variance import SampleVariance
 from jaxeb.posteriors.gamma_beta import LinkedShapes
@@ -47,7 +47,7 @@ class VarianceInverseGamma(Pair):
         return self.precision.log_marginal(-shift, 2 * spread)
 
     def constant(self, data: SampleVariance) -> Array:
-        return self.precision.constant(None) + jnp.log(data.df / 2) - data.log_s2
+        return poisson_constant(self.precision.counts) + jnp.log(data.df / 2) - data.log_s2
 
     def change(self, shift: Array, move: Array, spread: Array) -> Array:
         return self.precision.change(-shift, -move, 2 * spread)
