@@ -10,6 +10,7 @@ from jaxeb.fitting.hyperpriors import half_normal
 from jaxeb.fitting.result import Fit
 from jaxeb.observations.base import Observation
 from jaxeb.observations.binomial import Binomial
+from jaxeb.observations.multivariate_normal import MultivariateNormal
 from jaxeb.observations.normal import Normal
 from jaxeb.observations.poisson import Poisson
 from jaxeb.observations.sample_variance import SampleVariance
@@ -18,6 +19,7 @@ from jaxeb.priors.beta import BetaPrior
 from jaxeb.priors.gamma import GammaPrior
 from jaxeb.priors.inverse_gamma import InverseGammaPrior
 from jaxeb.priors.log_spline import LogSplinePrior
+from jaxeb.priors.multivariate_normal import MultivariateNormalPrior
 from jaxeb.priors.nonparametric import NonparametricPrior
 from jaxeb.priors.normal import NormalPrior
 from jaxeb.priors.point_normal import PointNormalPrior
@@ -43,6 +45,8 @@ __all__ = [
     "GammaPrior",
     "InverseGammaPrior",
     "LogSplinePrior",
+    "MultivariateNormal",
+    "MultivariateNormalPrior",
     "NonparametricPrior",
     "Normal",
     "NormalPrior",

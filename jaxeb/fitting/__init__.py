@@ -1,3 +1,3 @@
 """`fit`, the methods that learn a prior, and the `Fit` that they return."""
 
-from jaxeb.fitting import conjugate, mixtures  # noqa: F401  (they register their learners)
+from jaxeb.fitting import conjugate, mixtures, multivariate  # noqa: F401  (they register learners)

@@ -36,6 +36,10 @@ class Learned(Pytree):
         """The marginal posterior of each unit."""
         raise NotImplementedError
 
+    def cov(self, units: Units) -> Array:
+        """The posterior covariance of each unit's θ, where that is a vector."""
+        raise NotImplementedError
+
     def shrinkage(self, units: Units) -> Array:
         """Each unit's weight on the prior."""
         raise NotImplementedError

@@ -35,6 +35,12 @@ def new_units(
             f"`data` has shape {data.shape}, but the fit has batch shape {batch}. "
             "Put each dataset's new units along the last axis."
         )
+    if data.event_ndim and offset is not None:
+        raise ValueError("`offset` is for scalar θ. Subtract it from `y`, and add it back after.")
+    if data.event_ndim and data.raw.shape[-1] != old.data.raw.shape[-1]:
+        raise ValueError(
+            f"`data` has {data.raw.shape[-1]} coordinates but the fit had {old.data.raw.shape[-1]}."
+        )
     units = Units.of(jax.tree.map(lambda x: x.astype(dtype), data), covariates, offset)
     widths = [0 if x is None else x.shape[-1] for x in (units.covariates, old.covariates)]
     if widths[0] != widths[1]:

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 _ROWS = 10
 _MEANINGS = {
     Status.OK: "OK",
-    Status.BOUNDARY: "BOUNDARY (the spread is estimated as 0, so units are pooled completely)",
+    Status.BOUNDARY: "BOUNDARY (a spread is estimated as 0, so units are pooled completely)",
     Status.TOO_FEW_UNITS: "TOO_FEW_UNITS (the prior can't be learned, so estimates are raw)",
     Status.NOT_CONVERGED: "NOT_CONVERGED (the results may be inaccurate)",
     Status.INVALID_INPUT: "INVALID_INPUT (the results are NaN)",
@@ -42,15 +42,16 @@ def describe(fit: "Fit") -> str:
         lines = [f"{title}: {size}", f"status: {_MEANINGS[Status(int(fit.status))]}"]
 
     fields = ", ".join(f"{name} {_numbers(value)}" for name, value in fit.prior.given.items())
+    shown = max(_ROWS // fit.mean[0].size, 1)  # a vector takes a row per coordinate
     head = fit._replace(
         **{
-            name: jax.tree.map(lambda x: x[:_ROWS], getattr(fit, name))
+            name: jax.tree.map(lambda x: x[:shown], getattr(fit, name))
             for name in ("mean", "sd", "_units")
         }
     )
     lines += [f"prior: {fields}", *_table(head.table())]
-    if k > _ROWS:
-        lines.append(f"... and {k - _ROWS:,} more; see table()")
+    if k > shown:
+        lines.append(f"... and {k - shown:,} more; see table()")
     return "\n".join(lines)
 
 
@@ -63,7 +64,7 @@ def _numbers(value: object) -> str:
 
 def _table(columns: dict[str, np.ndarray]) -> list[str]:
     titles = {"lower": "2.5%", "upper": "97.5%"}
-    cells = [["unit", *map(str, range(len(columns["raw"])))]]
-    cells += [[titles.get(name, name), *map(_numbers, column)] for name, column in columns.items()]
+    cells = [["unit", *(", ".join(map(str, i)) for i in np.ndindex(columns["raw"].shape))]]
+    cells += [[titles.get(name, name), *map(_numbers, x.ravel())] for name, x in columns.items()]
     padded = [[cell.rjust(max(map(len, column))) for cell in column] for column in cells]
     return ["  ".join(row) for row in zip(*padded, strict=True)]

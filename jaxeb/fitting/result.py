@@ -27,6 +27,7 @@ class Fit(Pytree):
     """The posterior of every unit, and what was learned about the prior. A pytree.
 
     Per-unit members have the shape of the data, `(..., k)`; per-dataset ones have the batch shape.
+    Where θ is a vector, per-unit members describe each coordinate: `(..., k, d)`.
 
     Attributes:
         mean: Each unit's estimate: its posterior mean.
@@ -51,6 +52,13 @@ class Fit(Pytree):
     def data(self) -> Observation:
         """The observation that the per-unit members describe."""
         return self._units.data
+
+    @property
+    def cov(self) -> Array:
+        """For `MultivariateNormal` data, each unit's posterior covariance: `(..., k, d, d)`."""
+        if not self.data.event_ndim:
+            raise AttributeError("`cov` is for `MultivariateNormal` data. Use `sd`.")
+        return self._each(Dataset.cov)
 
     @property
     def shrinkage(self) -> Array:

@@ -11,6 +11,7 @@ from jax import Array, lax
 
 from jaxeb.core.pytree import Pytree
 from jaxeb.fitting.learned import Intervals, Learned
+from jaxeb.observations.multivariate_normal import MultivariateNormal
 from jaxeb.posteriors.base import Distribution, Either, Flat
 from jaxeb.priors.regression import Units
 
@@ -47,6 +48,13 @@ class Dataset(Pytree):
 
     def mean_and_sd(self) -> tuple[Array, Array]:
         return self.or_nan(self._posterior().mean_and_sd())
+
+    def cov(self) -> Array:
+        units = self._clean
+        assert isinstance(units.data, MultivariateNormal)
+        unknown = jnp.diag(jnp.full_like(units.data.y[0], jnp.inf))
+        either = lambda flags, first, second: jnp.where(flags[..., None], first, second)
+        return self.or_nan(self._choose(self.learned.cov(units), units.data.cov, unknown, either))
 
     def shrinkage(self) -> Array:
         return self.or_nan(self._choose(self.learned.shrinkage(self._clean), 0, 1, jnp.where))

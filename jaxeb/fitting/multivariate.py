@@ -1,0 +1,214 @@
+"""Learning a multivariate normal prior, and the posteriors that follow."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.scipy.linalg import solve_triangular
+from jax.scipy.special import ndtri
+
+from jaxeb.core.status import Status
+from jaxeb.fitting.conjugate import LearnedConjugate
+from jaxeb.fitting.covariance_objective import Objective
+from jaxeb.fitting.covariance_search import peak
+from jaxeb.fitting.learned import Intervals, Learned, Options, learn
+from jaxeb.fitting.methods import plug_in
+from jaxeb.numerics.factors import Covariance, diagonals, gram, product, transform
+from jaxeb.numerics.special import safe_sqrt
+from jaxeb.observations.multivariate_normal import (
+    MultivariateNormal,
+    correlated_noise,
+    unbounded,
+)
+from jaxeb.observations.normal import Normal
+from jaxeb.posteriors.base import Affine, Distribution
+from jaxeb.posteriors.normal import Gaussian
+from jaxeb.priors.multivariate_normal import Conditional, Marginal, MultivariateNormalPrior
+from jaxeb.priors.normal import NormalPrior
+from jaxeb.priors.regression import Units
+
+
+@learn.register
+def _learn_multivariate(
+    prior: MultivariateNormalPrior, units: Units, method: str, options: Options
+) -> tuple[Learned, MultivariateNormalPrior, Array]:
+    if options.hyperprior is not None:
+        raise ValueError("`hyperprior` is for a scalar spread. Leave it out, or give `cov`.")
+    data = _vectors(units)
+    size, count = data.y.shape[-1], jnp.sum(data.observed)
+    identity = jnp.eye(size, dtype=data.dtype)
+    origin = _most_precise(data) if prior.mean is None else prior.mean
+    # With no units at all, the placeholders keep the arithmetic finite.
+    used = data.observed | (count == 0)
+    y = jnp.where(data.observed[:, None], data.y - origin, 0)
+    objective = Objective(y, used, Covariance.of(data.cov), prior.mean is None, method)
+    df = count - (prior.mean is None)
+
+    basis = cov_errors = None
+    if prior.cov is None:
+        pooled = df > (size + 1 if method == "adm" else 0)
+        chart, x, converged = peak(objective, options.optimizer, ~pooled)
+        cov = chart.cov(x)
+        failures = [~pooled, ~converged, jnp.min(chart.sizes) == 0]
+    else:
+        pooled = (df >= 0) & ~unbounded(prior.cov)
+        cov = Covariance.of(jnp.where(pooled, prior.cov, identity))
+        failures = [df < 0]
+    codes = [Status.TOO_FEW_UNITS, Status.NOT_CONVERGED, Status.BOUNDARY]
+    status = jnp.select(failures, codes[: len(failures)], Status.OK).astype(jnp.int32)
+
+    fit = objective.regress(cov)
+    if prior.cov is None and method == "adm":
+        information = objective.derivatives(fit, chart, x)[1]
+        root = jnp.linalg.cholesky(jnp.where(pooled, information, jnp.eye(len(x), dtype=x.dtype)))
+        errors = solve_triangular(root, chart.tangents(x).reshape(len(x), -1), lower=True)
+        basis, cov_errors = chart.basis, errors.reshape(-1, size, size)
+
+    shift, mean_root = fit.shift, None
+    if prior.mean is None:
+        shift = jnp.where(pooled, shift, jnp.sum(y, axis=0) / objective.count)
+        mean_root = fit.mean_root
+    learned = LearnedMultivariate(pooled, origin, shift, cov, mean_root, basis, cov_errors, prior)
+    estimate = jnp.where(pooled, cov.matrix, jnp.where(identity > 0, jnp.inf, identity))
+    filled = prior._replace(mean=origin + shift, cov=estimate if prior.cov is None else prior.cov)
+    return learned, filled, status
+
+
+def _vectors(units: Units) -> MultivariateNormal:
+    assert isinstance(units.data, MultivariateNormal)
+    return units.data
+
+
+def _most_precise(data: MultivariateNormal) -> Array:
+    """Each coordinate's most precise estimate, which keeps all its digits if measured from here."""
+    variances = jnp.where(data.observed[:, None], diagonals(data.cov), jnp.inf)
+    finest = variances == jnp.min(variances, axis=0)
+    return lax.stop_gradient(jnp.max(jnp.where(finest, data.y, -jnp.inf), axis=0))
+
+
+class LearnedMultivariate(Learned):
+    """A mean, as `origin + shift`, a covariance Γ, and their errors.
+
+    Attributes:
+        mean_root: A root of the covariance of an estimated mean.
+        cov_errors: Under "adm", Γ's error is basis · Σ zₚ cov_errorsₚ · basisᵀ, for standard z.
+        prior: The prior as it was given.
+    """
+
+    origin: Array
+    shift: Array
+    between: Covariance
+    mean_root: Array | None
+    basis: Array | None
+    cov_errors: Array | None
+    prior: MultivariateNormalPrior
+
+    def _conditional(self, units: Units) -> tuple[Conditional, Array]:
+        """The posteriors if the prior were known, and y less its mean."""
+        data = _vectors(units)
+        marginal = Marginal.of(data.observed, Covariance.of(data.cov), self.between)
+        residuals = jnp.where(data.observed[:, None], data.y - self.origin - self.shift, 0)
+        return Conditional.of(marginal), residuals
+
+    def _pulls(self, conditional: Conditional, residuals: Array, basis: Array) -> Array:
+        """An error in Γ moves a posterior mean by B · basis · error · pull."""
+        whiteners = conditional.marginal.whiteners
+        return transform(product(whiteners, basis).mT, transform(whiteners, residuals))
+
+    def _cov(self, conditional: Conditional, residuals: Array) -> Array:
+        cov = conditional.cov()
+        if self.mean_root is not None:
+            cov += gram(conditional.shrink(self.mean_root))
+        if self.basis is not None and self.cov_errors is not None:
+            pulls, errors = self._pulls(conditional, residuals, self.basis), self.cov_errors
+            pairs = jnp.einsum("pab,pce->abce", errors, errors, precision="highest")
+            outer = pulls[:, :, None] * pulls[:, None]
+            moved = jnp.einsum("abce,ibe->iac", pairs, outer, precision="highest")
+            shrunk = conditional.shrink(self.basis)
+            cov += product(product(shrunk, moved), shrunk.mT)
+        return cov
+
+    def centre(self, units: Units) -> Array:
+        return jnp.broadcast_to(self.origin + self.shift, units.data.raw.shape)
+
+    def posterior(self, units: Units) -> Distribution:
+        conditional, residuals = self._conditional(units)
+        origin, distance = conditional.mean(units.data.raw, self.centre(units), residuals)
+        variance = diagonals(self._cov(conditional, residuals))
+        unit = lax.stop_gradient(jnp.sqrt(jnp.where(variance > 0, variance, 1)))
+        return Affine(Gaussian(distance / unit, variance / unit / unit), origin, unit)
+
+    def cov(self, units: Units) -> Array:
+        cov = self._cov(*self._conditional(units))
+        return cov / 2 + cov.mT / 2
+
+    def shrinkage(self, units: Units) -> Array:
+        identity = jnp.eye(len(self.origin), dtype=self.origin.dtype)
+        return diagonals(self._conditional(units)[0].shrink(identity))
+
+    def log_marginal(self, units: Units) -> Array:
+        conditional, residuals = self._conditional(units)
+        return conditional.marginal.log_likelihoods(residuals)
+
+    def sample(self, key: Array, units: Units) -> Array:
+        conditional, residuals = self._conditional(units)
+        origin, distance = conditional.mean(units.data.raw, self.centre(units), residuals)
+        own_key, mean_key, cov_key = jax.random.split(key, 3)
+        distance += conditional.errors(own_key)
+        if self.mean_root is not None:
+            error = correlated_noise(mean_key, gram(self.mean_root), self.origin.shape)
+            distance += conditional.shrink(error[:, None])[..., 0]
+        if self.basis is not None and self.cov_errors is not None:
+            z = jax.random.normal(cov_key, (len(self.cov_errors), 1, 1), distance.dtype)
+            pulls = self._pulls(conditional, residuals, self.basis)
+            moved = transform(jnp.sum(z * self.cov_errors, axis=0), pulls)
+            distance += transform(conditional.shrink(self.basis), moved)
+        return origin + distance
+
+    def hyperparameters(self, training: Units, tail: Array) -> Intervals:
+        data, mean, cov = _vectors(training), self.origin + self.shift, self.between.matrix
+        total = jnp.log(diagonals(data.cov) + diagonals(cov))
+        weights = data.observed[:, None] / jnp.maximum(jnp.sum(data.observed, dtype=data.dtype), 1)
+        unit = jnp.exp(jnp.sum(weights * total, axis=0) / 2)
+        # In these units: sums of two coordinates above the diagonal, and differences below it.
+        identity = jnp.eye(len(mean), dtype=mean.dtype)
+        signs = 2 * jnp.triu(jnp.ones_like(identity)) - 1
+        contrasts = (identity[:, None] + signs[..., None] * identity) / (2 * unit)
+        scalar = jax.vmap(jax.vmap(lambda c: self._along(data, c, tail)))(contrasts)
+
+        intervals = {}
+        if self.mean_root is not None:
+            margin = -ndtri(tail) * safe_sqrt(jnp.sum(self.mean_root**2, axis=1))
+            _, lower, upper = (jnp.diagonal(x) * unit for x in scalar["mean"])
+            limits = jnp.where(self.pooled, jnp.stack([mean - margin, mean + margin]), 0)
+            limits += jnp.where(self.pooled, 0, jnp.stack([lower, upper]))
+            intervals["mean"] = (mean, limits[0], limits[1])
+        if self.prior.cov is None:
+            own = jnp.where(self.pooled, jnp.stack(scalar["variance"]), 0)
+            below, above = own[0] - own[1], own[2] - own[0]
+
+            def margin_from(of_sum: Array, of_difference: Array) -> Array:
+                """Zou and Donner's (2008) rule for the difference of two estimates."""
+                squares = jnp.triu(of_sum**2) + jnp.triu(of_difference.T**2, 1)
+                return safe_sqrt(squares + jnp.triu(squares, 1).T) * unit * unit[:, None]
+
+            lower, upper = cov - margin_from(below, above), cov + margin_from(above, below)
+            lower = jnp.where(identity > 0, jnp.maximum(lower, 0), lower)
+            intervals["cov"] = (
+                jnp.where(self.pooled, cov, jnp.where(identity > 0, jnp.inf, identity)),
+                jnp.where(self.pooled, lower, jnp.where(identity > 0, 0 * identity, -jnp.inf)),
+                jnp.where(self.pooled, upper, jnp.inf),
+            )
+        return intervals
+
+    def _along(self, data: MultivariateNormal, contrast: Array, tail: Array) -> Intervals:
+        """The scalar model's intervals for contrast · θ, which hold even where Γ is singular."""
+        variance_of = lambda cov: jnp.sum(transform(cov, contrast) * contrast, axis=-1)
+        y = jnp.sum(contrast * (data.y if self.prior.mean is None else data.y - self.origin), -1)
+        se = jnp.sqrt(jnp.maximum(variance_of(data.cov), jnp.finfo(y.dtype).eps ** 3))
+        units = Units(Normal(y, se=se, where=data.observed), None, None)
+        prior = NormalPrior(mean=None if self.prior.mean is None else jnp.zeros_like(tail))
+        likelihood = prior.likelihood(units)
+        spread = jnp.maximum(variance_of(self.between.matrix), 0) / likelihood.model.scale**2
+        estimate = plug_in(likelihood, spread, ~self.pooled, True)
+        learned = LearnedConjugate(self.pooled, prior, likelihood.model, estimate)
+        return learned.hyperparameters(units, tail)
