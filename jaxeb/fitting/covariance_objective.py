@@ -123,7 +123,9 @@ class Objective(Pytree):
         if self._restricted:
             value += fit.mean_log_det / 2
         if self._adjustment:
-            value += 2 * self._adjustment * (chart.log_volume + jnp.linalg.slogdet(chart.root(x))[1])
+            value += (
+                2 * self._adjustment * (chart.log_volume + jnp.linalg.slogdet(chart.root(x))[1])
+            )
         return value
 
     def derivatives(self, fit: Regression, chart: Chart, x: Array) -> tuple[Array, Array]:

@@ -46,12 +46,13 @@ def _newton_step(slope: Array, information: Array, count: Array) -> tuple[Array,
 class _Point(NamedTuple):
     chart: Chart
     value: Array
+    slope: Array
     step: Array
     gain: Array
 
 
 def _climb(objective: Objective, skip: Array) -> tuple[Chart, Array]:
-    """Newton's method, in a fresh chart at each point. A step that goes downhill is halved."""
+    """Newton's method, in a fresh chart at each point. A step that gains too little is halved."""
     eps = jnp.finfo(objective.y.dtype).eps
 
     def attempt(state: tuple[_Point, Array, int]) -> tuple[_Point, Array, int]:
@@ -60,17 +61,18 @@ def _climb(objective: Objective, skip: Array) -> tuple[Chart, Array]:
         chart = objective.chart(fit)
         system = objective.derivatives(fit, chart, chart.origin)
         value = objective.value(fit, chart, chart.origin)
-        new = _Point(chart, value, *_newton_step(*system, objective.count))
+        new = _Point(chart, value, system[0], *_newton_step(*system, objective.count))
 
         # Near the top, rounding hides the gain in value, and at last the fall in `gain` too.
         near = (old.gain < 4 * eps ** (1 / 3)) & (new.gain < 1)
-        better = near | (value >= old.value - 8 * eps * jnp.abs(old.value))
+        required = 0.2 * jnp.sum(old.slope * old.step) - 8 * eps * jnp.abs(old.value)
+        better = near | (value >= old.value + required)
         done = near & ((old.gain < 0.1 * eps**0.5) | (new.gain >= old.gain))
         return select(better, new, old._replace(step=old.step / 2)), done, count + 1
 
     start = objective.start()
     far = jnp.full_like(objective.count, jnp.inf)
-    state = (_Point(start, -far, start.origin, far), skip, 0)
+    state = (_Point(start, -far, start.origin, start.origin, far), skip, 0)
     point, done, _ = lax.while_loop(lambda s: ~s[1] & (s[2] < _NEWTON_STEPS), attempt, state)
     return point.chart, done
 

@@ -79,10 +79,9 @@ def _vectors(units: Units) -> MultivariateNormal:
 
 
 def _most_precise(data: MultivariateNormal) -> Array:
-    """Each coordinate's most precise estimate, which keeps all its digits if measured from here."""
-    variances = jnp.where(data.observed[:, None], diagonals(data.cov), jnp.inf)
-    finest = variances == jnp.min(variances, axis=0)
-    return lax.stop_gradient(jnp.max(jnp.where(finest, data.y, -jnp.inf), axis=0))
+    """The most precise unit's estimate. Measured from there, the units keep their digits."""
+    sizes = jnp.sum(jnp.log(diagonals(data.cov)), axis=-1)
+    return lax.stop_gradient(data.y[jnp.argmin(jnp.where(data.observed, sizes, jnp.inf))])
 
 
 class LearnedMultivariate(Learned):

@@ -124,8 +124,12 @@ class Marginal(Pytree):
         """The weighted mean of y, a root of its covariance, and the log determinant of that."""
         rows = self.whiteners.reshape(-1, y.shape[-1]).T
         factor, log_det = whitener(gram(rows), rows)
-        total = transform(product(factor, rows), transform(self.whiteners, y).ravel())
-        return transform(factor.T, total), factor.T, -log_det
+        mean, axes = jnp.zeros_like(y[0]), product(factor, rows)
+        # The second round clears the rounding that a nearly singular covariance magnifies.
+        for _ in range(2):
+            whitened = transform(self.whiteners, y - mean).ravel()
+            mean += transform(factor.T, transform(axes, whitened))
+        return mean, factor.T, -log_det
 
 
 class Conditional(Pytree):
