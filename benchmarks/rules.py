@@ -38,7 +38,11 @@ def integral(rng, n=1_000_000):
         usable = gammainc(p / 2.0, s.astype(float) / 2) > 1e-290  # not yet underflowing
         np.testing.assert_allclose(np.asarray(ours.result)[usable], exact[usable], rtol=1e-5)
         assert np.isfinite(ours.result).all()
-        row(f"{job} (SciPy not finite at {np.mean(~np.isfinite(peer.result)):.0%})", ours, peer.steady)
+        row(
+            f"{job} (SciPy not finite at {np.mean(~np.isfinite(peer.result)):.0%})",
+            ours,
+            peer.steady,
+        )
 
 
 def james_stein(y, se):
@@ -87,7 +91,9 @@ def closed_forms(rng):
         np.testing.assert_allclose(np.asarray(ours.result)[::97], whole.result[::97], atol=1e-5)
         job = f"`{formula.__name__}` ({floor / ours.steady:.0%} of bandwidth)"
         row(job, ours, whole.steady)
-        row("against NumPy in blocks", ours, measure(partial(in_blocks, formula, y, se), 0.3).steady)
+        row(
+            "against NumPy in blocks", ours, measure(partial(in_blocks, formula, y, se), 0.3).steady
+        )
     print(f"\nMoving the arrays alone: {floor * 1e3:.0f} ms, {3 * y.nbytes / floor / 1e9:.1f} GB/s")
 
 

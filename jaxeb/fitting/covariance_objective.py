@@ -4,7 +4,7 @@
 singular Γ is then an ordinary point, and the curvature is of one size in every direction.
 """
 
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -159,7 +159,7 @@ class Objective(Pytree):
         bend = product(chart.directions, slope).reshape(tangents.shape)
         return transform(tangents, slope.ravel()), information - 2 * product(bend, directions.T)
 
-    def newton_system(self: Self, chart: Chart, x: Array) -> tuple[Array, Array]:
+    def newton_system(self, chart: Chart, x: Array) -> tuple[Array, Array]:
         """`derivatives` at x."""
         return self.derivatives(self.regress(chart.cov(x)), chart, x)
 

@@ -107,7 +107,8 @@ def _follow(
 @jax.custom_jvp
 def _stationary(objective: Objective, chart: Chart, free: Array) -> Array:
     """The chart's origin, moving with the data so that the slope there stays 0."""
-    return chart.origin
+    # Under `vmap` a result must be batched if its tangent is, so it may not be a constant.
+    return chart.origin * chart.sizes[0]
 
 
 @_stationary.defjvp

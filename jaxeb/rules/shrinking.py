@@ -107,7 +107,7 @@ def apply_rule(
         # A target that all datasets share is not copied for each.
         if target.ndim > 1:
             remedy = "For one target per dataset, pass `target[..., None]`."
-            separate = target = broadcast("target", target, data.shape, remedy)
+            separate = target = broadcast("target", target, data.shape, remedy, beside=data.y)
         else:
             remedy = "Give one per unit, or one per dataset as `target[..., None]`."
             shape = data.shape[-1:] if target.ndim else ()

@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.tree_util import Partial
 
 from jaxeb.core.arrays import ArrayLike
+from jaxeb.core.functions import Function
 from jaxeb.numerics.special import reciprocal
 from jaxeb.observations.normal import Normal
 from jaxeb.rules.shrinking import Deviations, apply_rule
@@ -128,14 +128,11 @@ def baranchik(
         >>> eb.baranchik(eb.Normal([1.0, -1.0, 1.0, 1.0], se=1.0), lambda s: s / (12 + s))
         Array([ 0.75, -0.75,  0.75,  0.75], dtype=float32)
     """
-    if not callable(r):
-        raise ValueError("`r` must be a function of s, such as `lambda s: s / (1 + s)`.")
-    return apply_rule(
-        _baranchik, data, target, shared=(r if isinstance(r, Partial) else Partial(r),)
-    )
+    function = Function.of("r", r, "lambda s: s / (1 + s)")
+    return apply_rule(_baranchik, data, target, shared=(function,))
 
 
-def _baranchik(data: Normal, target: Array | None, r: Callable[[Array], ArrayLike]) -> Array:
+def _baranchik(data: Normal, target: Array | None, r: Function) -> Array:
     units, info = Deviations.of(data, target, 2), jnp.finfo(data.dtype)
     # At the floor, r(s)/s has reached its limit if it has one, and is finite if not.
     s = jnp.clip(units.sum_of_squares(), info.eps**2, info.max**0.9)

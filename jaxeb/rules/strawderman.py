@@ -104,7 +104,7 @@ def strawderman(data: Normal, *, a: ArrayLike = 2.0, target: ArrayLike | None = 
 def _exponent(data: Normal, a: ArrayLike) -> Array:
     require_normal(data)
     remedy = "Give one value, or one per dataset."
-    return broadcast("a", as_float("a", a, data.dtype), data.shape[:-1], remedy)
+    return broadcast("a", as_float("a", a, data.dtype), data.shape[:-1], remedy, beside=data.y)
 
 
 def _exponent_checks(data: Normal, a: Array, lost: int = 0) -> list[Check]:
