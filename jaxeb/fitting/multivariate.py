@@ -11,7 +11,7 @@ from jaxeb.fitting.conjugate import LearnedConjugate
 from jaxeb.fitting.covariance_objective import Objective
 from jaxeb.fitting.covariance_search import peak
 from jaxeb.fitting.learned import Intervals, Learned, Options, learn
-from jaxeb.fitting.methods import plug_in
+from jaxeb.fitting.methods import with_known_spread
 from jaxeb.numerics.factors import Covariance, diagonals, gram, product, transform
 from jaxeb.numerics.special import safe_sqrt
 from jaxeb.observations.multivariate_normal import (
@@ -208,6 +208,6 @@ class LearnedMultivariate(Learned):
         prior = NormalPrior(mean=None if self.prior.mean is None else jnp.zeros_like(tail))
         likelihood = prior.likelihood(units)
         spread = jnp.maximum(variance_of(self.between.matrix), 0) / likelihood.model.scale**2
-        estimate = plug_in(likelihood, spread, ~self.pooled, True)
+        estimate = with_known_spread(likelihood, spread, "reml", self.pooled)
         learned = LearnedConjugate(self.pooled, prior, likelihood.model, estimate)
         return learned.hyperparameters(units, tail)

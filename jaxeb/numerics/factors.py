@@ -6,13 +6,19 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxeb.numerics.linalg import diagonal, matmul, orthogonalise
+from jaxeb.numerics.linalg import diagonal, orthogonalise
 from jaxeb.numerics.special import safe_sqrt
 
-product = jnp.vectorize(matmul, signature="(a,b),(b,c)->(a,c)")
-"""`a @ b` for stacks of matrices, at full precision."""
 
-diagonals = jnp.vectorize(diagonal, signature="(d,d)->(d)")
+def product(a: Array, b: Array) -> Array:
+    """`a @ b` for stacks of matrices, at full precision."""
+    # Written as a broadcast and a sum, jaxlib 0.10 compiles this to wrong answers in a batch.
+    return jnp.matmul(a, b, precision="highest")
+
+
+def diagonals(matrices: Array) -> Array:
+    """The diagonal of each of a stack of matrices."""
+    return jnp.sum(jnp.where(jnp.eye(matrices.shape[-1], dtype=bool), matrices, 0), axis=-1)
 
 
 def gram(root: Array) -> Array:
@@ -22,7 +28,7 @@ def gram(root: Array) -> Array:
 
 def transform(matrices: Array, vectors: Array) -> Array:
     """Each matrix times its vector."""
-    return jnp.sum(matrices * vectors[..., None, :], axis=-1)
+    return product(matrices, vectors[..., None])[..., 0]
 
 
 def _pivoted_cholesky(matrix: Array) -> tuple[Array, Array]:
@@ -82,5 +88,5 @@ def whitener(matrix: Array, root: Array) -> tuple[Array, Array]:
 @whitener.defjvp
 def _whitener_jvp(primals: Any, tangents: Any) -> Any:
     factor, log_det = whitener(*primals)
-    change = matmul(matmul(factor, tangents[0]), factor.T)
-    return (factor, log_det), (-0.5 * matmul(change, factor), jnp.sum(diagonal(change)))
+    change = product(product(factor, tangents[0]), factor.T)
+    return (factor, log_det), (-0.5 * product(change, factor), jnp.sum(diagonal(change)))
