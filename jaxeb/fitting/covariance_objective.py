@@ -28,14 +28,14 @@ class Chart(Pytree):
     log_volume: Array
 
     @property
-    def directions(self) -> np.ndarray:
+    def directions(self) -> Array:
         """An orthonormal basis of the symmetric matrices."""
         size = len(self.sizes)
         rows, columns = np.triu_indices(size)
         directions = np.zeros((len(rows), size, size), self.sizes.dtype)
         index, entries = np.arange(len(rows)), np.where(rows == columns, 1, 0.5**0.5)
         directions[index, rows, columns] = directions[index, columns, rows] = entries
-        return directions
+        return jnp.asarray(directions)
 
     @property
     def origin(self) -> Array:
@@ -129,7 +129,7 @@ class Objective(Pytree):
         return value
 
     def derivatives(self, fit: Regression, chart: Chart, x: Array) -> tuple[Array, Array]:
-        """The objective's gradient in x, and minus its Hessian, in O(k d⁴) time and O(k d²) space."""
+        """The gradient in x, and minus the Hessian, in O(k d⁴) time and O(k d²) space."""
         whiteners, size = fit.marginal.whiteners, len(chart.sizes)
         whitened = product(whiteners, chart.basis).mT
         weights = gram(whitened)
