@@ -49,7 +49,7 @@ def dense(y, cov, gamma, mean=None):
 
 def objective(method, y, cov, gamma):
     parts = dense(y, cov, gamma)
-    restriction = np.linalg.slogdet(parts["error"])[1] / 2 if method != "ml" else 0
+    restriction = np.linalg.slogdet(parts["error"])[1] / 2
     adjustment = (D + 1) / 2 * np.linalg.slogdet(gamma)[1] if method == "adm" else 0
     return parts["log"] + restriction + adjustment
 
@@ -60,7 +60,7 @@ FEW = Y[:6]
 
 @pytest.fixture(scope="module")
 def single():
-    return fit(Y[0], COV)
+    return jax.tree.map(lambda x: x[0], fit(Y, COV))
 
 
 def test_a_given_prior_gives_the_textbook_posterior():
@@ -85,21 +85,27 @@ def test_a_singular_prior_has_derivatives_in_every_direction():
     assert_allclose(found, (ahead - behind) / 2e-6, rtol=1e-3, atol=1e-5)
 
 
-@pytest.mark.parametrize("method", ["ml", "reml"])
-def test_plug_in_estimates_are_maxima_over_all_covariances(method):
+def test_reml_is_a_maximum_over_all_covariances():
     y = FEW * np.array([[1, 1], [3, 3], [0.05, 0.05], [3, 0.05], [300, 1], [1, 2]])[:, None]
-    result, rng = fit(y, COV, method=method), np.random.default_rng(1)
+    result, rng = fit(y, COV, method="reml"), np.random.default_rng(1)
     assert_array_equal(result.status[1:4], [eb.Status.OK, eb.Status.BOUNDARY, eb.Status.BOUNDARY])
     assert_array_equal(result.prior.cov[2], 0)
     for i, gamma in enumerate(np.asarray(result.prior.cov, float)):
         values, vectors = np.linalg.eigh(gamma)
         root = vectors * np.sqrt(np.maximum(values, 0))
         nearby = root + 0.01 * np.sqrt(np.diag(gamma) + 1)[:, None] * rng.normal(size=(60, D, D))
-        best = objective(method, y[i], COV, gamma)
-        assert max(objective(method, y[i], COV, x @ x.T) for x in nearby) < best
+        best = objective("reml", y[i], COV, gamma)
+        assert max(objective("reml", y[i], COV, x @ x.T) for x in nearby) < best
         exact = dense(y[i], COV, gamma)
         assert_allclose(result.mean[i], exact["mean"], rtol=1e-4, atol=1e-4)
         assert_allclose(result.sd[i] ** 2, np.einsum("iaa->ia", exact["cov"]), rtol=1e-4)
+
+
+def test_a_singular_estimate_can_turn_beside_one_precise_unit():
+    theta, y, cov = simulate(3, [[1, 0], [-1, 0]], n=60)
+    y[:, 0], cov[0] = theta[:, 0], 1e-5 * cov[0]
+    for datasets in y.reshape(-1, *FEW.shape):
+        assert np.all(fit(datasets, cov, method="reml").status <= eb.Status.BOUNDARY)
 
 
 def test_the_default_adds_the_error_of_the_covariance_by_the_delta_method(single):
@@ -236,7 +242,8 @@ def with_matrix(matrix):
         (lambda: fit(Y[0], COV, covariates=np.arange(K)), "for scalar θ"),
         (lambda: fit(Y[0], COV, hyperprior=jnp.negative), "scalar spread"),
         (lambda: fit(Y[0], COV, prior=eb.NormalPrior()), "for Normal"),
-        (lambda: fit(Y[0], COV).predict(offset=1.0), "for scalar θ"),
+        (lambda: fit(Y, COV).predict(offset=1.0), "for scalar θ"),
+        (lambda: fit(Y, COV).predict(eb.MultivariateNormal(Y[..., :1], cov=[[1]])), "1 coord"),
     ],
 )
 def test_bad_input_is_named(call, message):

@@ -1,7 +1,7 @@
 """The function of a prior covariance Γ that the multivariate methods maximise.
 
-Γ is written as the square of a symmetric matrix, in a basis that whitens the units on average. A
-singular Γ is then an ordinary point, and the curvature is of one size in every direction.
+Γ is written by its Cholesky factor, in a basis that whitens the units on average and sorts Γ's axes
+by size. A singular Γ is then an ordinary point, and its axes can turn without changing its rank.
 """
 
 from typing import NamedTuple
@@ -17,7 +17,7 @@ from jaxeb.priors.multivariate_normal import Marginal
 
 
 class Chart(Pytree):
-    """Coordinates x around one Γ, in which Γ = basis · (diag(sizes) + Σ xₚ directionsₚ)² · basisᵀ.
+    """Coordinates x around one Γ, whose root is basis · (diag(sizes) + Σ xₚ directionsₚ).
 
     Attributes:
         log_volume: The log determinant of `basis`, up to a constant.
@@ -29,13 +29,10 @@ class Chart(Pytree):
 
     @property
     def directions(self) -> Array:
-        """An orthonormal basis of the symmetric matrices."""
+        """The matrices with a single 1, on or below the diagonal."""
         size = len(self.sizes)
-        rows, columns = np.triu_indices(size)
-        directions = np.zeros((len(rows), size, size), self.sizes.dtype)
-        index, entries = np.arange(len(rows)), np.where(rows == columns, 1, 0.5**0.5)
-        directions[index, rows, columns] = directions[index, columns, rows] = entries
-        return jnp.asarray(directions)
+        units = np.eye(size * size, dtype=self.sizes.dtype).reshape(size, size, size, size)
+        return jnp.asarray(units[np.tril_indices(size)])
 
     @property
     def origin(self) -> Array:
@@ -43,7 +40,7 @@ class Chart(Pytree):
         return jnp.zeros(len(self.directions), self.sizes.dtype)
 
     def root(self, x: Array) -> Array:
-        """The symmetric matrix at x."""
+        """The triangular matrix at x."""
         return jnp.diag(self.sizes) + jnp.sum(x[:, None, None] * self.directions, axis=0)
 
     def cov(self, x: Array) -> Covariance:
@@ -53,7 +50,7 @@ class Chart(Pytree):
 
     def tangents(self, x: Array) -> Array:
         """The derivative in each coordinate of basis⁻¹ · Γ · basis⁻ᵀ."""
-        half = product(self.directions, self.root(x))
+        half = product(self.directions, self.root(x).T)
         return half + half.mT
 
 
@@ -123,9 +120,8 @@ class Objective(Pytree):
         if self._restricted:
             value += fit.mean_log_det / 2
         if self._adjustment:
-            value += (
-                2 * self._adjustment * (chart.log_volume + jnp.linalg.slogdet(chart.root(x))[1])
-            )
+            log_sizes = jnp.log(jnp.abs(diagonals(chart.root(x))))
+            value += 2 * self._adjustment * (chart.log_volume + jnp.sum(log_sizes))
         return value
 
     def derivatives(self, fit: Regression, chart: Chart, x: Array) -> tuple[Array, Array]:
@@ -156,7 +152,7 @@ class Objective(Pytree):
             information -= gram(product(tangents, _sandwich(by_mean, by_mean))) / 2
 
         directions = chart.directions.reshape(tangents.shape)
-        bend = product(chart.directions, slope).reshape(tangents.shape)
+        bend = product(slope, chart.directions).reshape(tangents.shape)
         return transform(tangents, slope.ravel()), information - 2 * product(bend, directions.T)
 
     def newton_system(self, chart: Chart, x: Array) -> tuple[Array, Array]:

@@ -35,11 +35,14 @@ def _newton_step(slope: Array, information: Array, count: Array) -> tuple[Array,
     curvatures, axes = jnp.linalg.eigh(information)
     along = transform(axes.T, slope)
     floor = 32 * jnp.finfo(slope.dtype).eps * count
-    lengths = jnp.abs(along) / jnp.maximum(jnp.abs(curvatures), floor)
+    stiffness = jnp.maximum(jnp.abs(curvatures), floor)
+    lengths = jnp.abs(along) / stiffness
     convex = curvatures < -floor
     gain = jnp.sum(jnp.where(convex, jnp.inf, lengths * jnp.abs(along)))
     # A vanishing direction is always level, so it needs a push where it is a saddle.
-    lengths = jnp.minimum(jnp.maximum(lengths, jnp.where(convex, 0.03, 0)), _LONGEST_STEP)
+    lengths = jnp.maximum(lengths, jnp.where(convex, 0.03, 0))
+    # One precise unit makes the chart's scale very fine, and then the way is long and gentle.
+    lengths = jnp.minimum(lengths, _LONGEST_STEP * jnp.maximum(jnp.sqrt(0.2 / stiffness), 1))
     return transform(axes, jnp.where(along < 0, -lengths, lengths)), gain
 
 

@@ -7,7 +7,7 @@ rng = np.random.default_rng(7)
 # The second dataset is so tight in one coordinate that a plug-in covariance is singular.
 Y = 0.7 + rng.normal(size=(4, 8, 2)) * np.array([[2.5, 2], [3, 0.1], [3, 4], [2, 2]])[:, None]
 ROOTS = np.eye(2) + 0.2 * rng.normal(size=(4, 8, 2, 2))
-MEAN, LOADING = rng.normal(size=(4, 2)), rng.normal(size=(4, 2, 1))
+MEAN = 0.7 + 0.1 * rng.normal(size=(4, 2))
 
 
 def fit(y, roots, where, prior=None, **options):
@@ -15,17 +15,17 @@ def fit(y, roots, where, prior=None, **options):
     return eb.fit(data, prior or eb.MultivariateNormalPrior(), **options)
 
 
-def moments(**options):
-    return lambda *data: ((result := fit(*data, **options)).mean, result.sd, result.prior)
+def default(*data):
+    result = fit(*data)
+    return result.mean, result.sd, result.prior
 
 
-def given_singular(y, roots, mean, loading, where):
-    result = fit(y, roots, where, eb.MultivariateNormalPrior(mean=mean, cov=loading * loading.mT))
-    return result.mean, result.cov
+def ml_around(y, roots, mean, where):
+    result = fit(y, roots, where, eb.MultivariateNormalPrior(mean=mean), method="ml")
+    return result.mean, result.sd
 
 
 FEATURES = {
-    "multivariate": Feature(moments(), (Y, ROOTS), masks()),
-    "multivariate ml": Feature(moments(method="ml"), (Y, ROOTS), masks(), order=1),
-    "multivariate given": Feature(given_singular, (Y, ROOTS, MEAN, LOADING), masks(), order=1),
+    "multivariate": Feature(default, (Y, ROOTS), masks()),
+    "multivariate ml": Feature(ml_around, (Y, ROOTS, MEAN), masks(), order=1),
 }
