@@ -13,7 +13,7 @@ from scipy.optimize import minimize
 
 import jaxeb as eb
 
-SIZES = ["10,2", "10,5", "30,2", "30,5", "100,2", "100,5", "1000,2", "10,2,reml", "100,2,reml"]
+SIZES = ["10,2", "10,5", "30,2", "100,2", "10,2,reml", "100,2,reml"]
 VARIANCES = (0, 0.1, 0.3, 1, 3, 100)  # between units, over the median unit's noise
 LEVELS = 5
 

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxeb.core.pytree import Pytree, static
-from jaxeb.numerics.factors import Covariance, diagonals, gram, product, transform
+from jaxeb.numerics.factors import Covariance, diagonals, gram, narrow_root, product, svd, transform
 from jaxeb.numerics.linalg import inverse_cholesky
 from jaxeb.priors.multivariate_normal import Marginal
 
@@ -104,14 +104,14 @@ class Objective(Pytree):
         centre = jnp.sum(jnp.where(used, self.y, 0), axis=0) / self.count * self.estimates_mean
         rows = jnp.where(used, self.y - centre, 0) / jnp.sqrt(self.count)
         finest = jnp.min(jnp.where(used, diagonals(self.noise.matrix), jnp.inf), axis=0)
-        basis = jnp.linalg.qr(jnp.concatenate([rows, jnp.diag(jnp.sqrt(finest) / 4)]), "r").T
+        basis = narrow_root(jnp.concatenate([rows, jnp.diag(jnp.sqrt(finest) / 4)]))
         return Chart(basis, jnp.ones_like(centre), jnp.zeros_like(self.count))
 
     def chart(self, fit: Regression) -> Chart:
         """The chart around the Γ of `fit`."""
         basis, whiteners = fit.mean_root * jnp.sqrt(self.count), fit.marginal.whiteners
         terms = product(product(whiteners, basis).mT, product(whiteners, fit.marginal.prior.root))
-        rotation, sizes, _ = jnp.linalg.svd(jnp.sum(terms, axis=0) / self.count)
+        rotation, sizes, _ = svd(jnp.sum(terms, axis=0) / self.count)
         return Chart(product(basis, rotation), sizes, fit.mean_log_det / 2)
 
     def value(self, fit: Regression, chart: Chart, x: Array) -> Array:

@@ -8,7 +8,8 @@ import optax
 from jax import Array, lax
 
 from jaxeb.fitting.covariance_objective import Chart, Objective
-from jaxeb.numerics.factors import transform
+from jaxeb.numerics.factors import eigh, transform
+from jaxeb.numerics.linalg import inverse_cholesky
 from jaxeb.numerics.loops import select
 
 _NEWTON_STEPS = 200
@@ -32,7 +33,7 @@ def peak(
 
 def _newton_step(slope: Array, information: Array, count: Array) -> tuple[Array, Array]:
     """A step uphill, and twice the gain left to be had: `inf` unless the objective is concave."""
-    curvatures, axes = jnp.linalg.eigh(information)
+    curvatures, axes = eigh(information)
     along = transform(axes.T, slope)
     floor = 32 * jnp.finfo(slope.dtype).eps * count
     stiffness = jnp.maximum(jnp.abs(curvatures), floor)
@@ -120,5 +121,5 @@ def _stationary_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
     x = _stationary(*primals)  # recursion supplies higher derivatives
     system = lambda objective: objective.newton_system(chart, x)
     _, change, information = jax.jvp(system, (objective,), (tangents[0],), has_aux=True)
-    information = jnp.where(free, information, jnp.eye(len(x), dtype=x.dtype))
-    return x, jnp.where(free, transform(jnp.linalg.inv(information), change), 0)
+    root = inverse_cholesky(jnp.where(free, information, jnp.eye(len(x), dtype=x.dtype)))
+    return x, jnp.where(free, transform(root.T, transform(root, change)), 0)

@@ -3,7 +3,6 @@
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.scipy.linalg import solve_triangular
 from jax.scipy.special import ndtri
 
 from jaxeb.core.status import Status
@@ -13,6 +12,7 @@ from jaxeb.fitting.covariance_search import peak
 from jaxeb.fitting.learned import Intervals, Learned, Options, learn
 from jaxeb.fitting.methods import with_known_spread
 from jaxeb.numerics.factors import Covariance, diagonals, gram, product, transform
+from jaxeb.numerics.linalg import inverse_cholesky
 from jaxeb.numerics.special import safe_sqrt
 from jaxeb.observations.multivariate_normal import (
     MultivariateNormal,
@@ -59,8 +59,8 @@ def _learn_multivariate(
     fit = objective.regress(cov)
     if prior.cov is None and method == "adm":
         information = objective.derivatives(fit, chart, x)[1]
-        root = jnp.linalg.cholesky(jnp.where(pooled, information, jnp.eye(len(x), dtype=x.dtype)))
-        errors = solve_triangular(root, chart.tangents(x).reshape(len(x), -1), lower=True)
+        root = inverse_cholesky(jnp.where(pooled, information, jnp.eye(len(x), dtype=x.dtype)))
+        errors = product(root, chart.tangents(x).reshape(len(x), -1))
         basis, cov_errors = chart.basis, errors.reshape(-1, size, size)
 
     shift, mean_root = fit.shift, None

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, Self
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.custom_batching import sequential_vmap
 
 from jaxeb.numerics.linalg import diagonal, orthogonalise
 from jaxeb.numerics.special import safe_sqrt
@@ -29,6 +30,13 @@ def gram(root: Array) -> Array:
 def transform(matrices: Array, vectors: Array) -> Array:
     """Each matrix times its vector."""
     return product(matrices, vectors[..., None])[..., 0]
+
+
+# jaxlib's batched LAPACK kernels can deadlock when two run at once. These take a matrix at a time,
+# and have no derivatives.
+eigh = sequential_vmap(lambda matrix: jnp.linalg.eigh(matrix))
+svd = sequential_vmap(lambda matrix: jnp.linalg.svd(matrix))
+narrow_root = sequential_vmap(lambda rows: jnp.linalg.qr(rows, "r").T)
 
 
 def _pivoted_cholesky(matrix: Array) -> tuple[Array, Array]:
