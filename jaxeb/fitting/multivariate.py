@@ -188,7 +188,7 @@ class LearnedMultivariate(Learned):
             def margin_from(of_sum: Array, of_difference: Array) -> Array:
                 """Zou and Donner's (2008) rule for the difference of two estimates."""
                 squares = jnp.triu(of_sum**2) + jnp.triu(of_difference.T**2, 1)
-                return safe_sqrt(squares + jnp.triu(squares, 1).T) * unit * unit[:, None]
+                return safe_sqrt(squares + jnp.triu(squares, 1).T) * jnp.outer(unit, unit)
 
             lower, upper = cov - margin_from(below, above), cov + margin_from(above, below)
             lower = jnp.where(identity > 0, jnp.maximum(lower, 0), lower)
