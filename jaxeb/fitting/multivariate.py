@@ -191,7 +191,7 @@ class LearnedMultivariate(Learned):
                 return safe_sqrt(squares + jnp.triu(squares, 1).T) * jnp.outer(unit, unit)
 
             lower, upper = cov - margin_from(below, above), cov + margin_from(above, below)
-            lower = jnp.where(identity > 0, jnp.maximum(lower, 0), lower)
+            lower = jnp.where(identity > 0, own[1] * unit * unit, lower)  # 0 stays exactly 0
             intervals["cov"] = (
                 jnp.where(self.pooled, cov, jnp.where(identity > 0, jnp.inf, identity)),
                 jnp.where(self.pooled, lower, jnp.where(identity > 0, 0 * identity, -jnp.inf)),
