@@ -152,7 +152,9 @@ class LinkedPosteriors(Posteriors):
         excess, sd = mix(self).mean_and_sd()
         # Where the mean may be infinite, it is taken at the peak.
         at_peak = self.at(self.peak).mean_and_sd()
-        excess, sd = select(self.vanished, at_peak, (jnp.where(sd < jnp.inf, excess, at_peak[0]), sd))
+        excess, sd = select(
+            self.vanished, at_peak, (jnp.where(sd < jnp.inf, excess, at_peak[0]), sd)
+        )
         mean, sd = self.pair.summaries(1 + excess, sd, self.anchor)
         unit = self.pair.unit(self.anchor)
         smooth = Unlinked(mix(_OnLinkScale(self)), mean, sd, self.link)
