@@ -97,7 +97,7 @@ class DenseCounts:
     def brackets(self, q, x, tolerance):
         """Whether each x is within `tolerance` sds of the q quantile."""
         margin = tolerance * self.sd + 2e-7 * x
-        return (self.cdf(np.maximum(x - margin, 1e-300)) <= q) & (q <= self.cdf(x + margin))
+        return (self.cdf(x - margin) <= q) & (q <= self.cdf(x + margin))
 
 
 def simulate(rng, model, k, x=None):

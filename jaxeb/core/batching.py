@@ -197,5 +197,5 @@ def _block_size(count: int, first: Array) -> int:
     if fewest <= 1:
         return count
     # A count that divides evenly spares a copy of the inputs.
-    blocks = next((n for n in range(fewest, fewest + fewest // 2 + 1) if count % n == 0), fewest)
+    blocks = next((n for n in range(fewest, 2 * fewest) if count % n == 0), fewest)
     return -(-count // blocks)

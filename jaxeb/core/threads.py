@@ -23,6 +23,7 @@ from jaxeb.core.arrays import Shape, is_traced
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 _SMALLEST_CHUNK = 2**15  # elements
 _LARGEST_CHUNK = 2**19
+_ROUND = 256  # datasets
 _ALIGNMENT = 64  # JAX shares memory with a NumPy array that is aligned like this
 _POOL = ThreadPoolExecutor(CORES)  # its threads start on first use
 
@@ -48,6 +49,8 @@ def on_all_cores(compile_for: Callable[[Any], Any], batch: Shape, arguments: Any
     elements = jax.tree.leaves(flat)[0].size
     rounds = math.ceil(elements / _LARGEST_CHUNK / CORES)
     size = math.ceil(count / min(rounds * CORES, elements // _SMALLEST_CHUNK))
+    if size >= 4 * _ROUND:  # such chunks are aligned and split evenly, so nothing is copied
+        size = math.ceil(size / _ROUND) * _ROUND
     chunk = lambda start: jax.tree.map(lambda x: x[start : start + size], flat)
     run, trace = compile_for(chunk(0))
     shapes = trace.out_info

@@ -23,7 +23,7 @@ _BULK_DEPTH = 9.0
 
 # Steps in float32, tuned against dense grids. float64 takes shorter ones.
 _STEP_IN_SDS = 1.15
-_STEP_RANGE = (0.55, 0.9)  # for a broad posterior: with many units, and with few
+_BROAD_STEP = 0.55  # for a broad posterior with many units
 
 
 class _Grid(NamedTuple):
@@ -89,8 +89,9 @@ def _lay_out(posterior: SpreadPosterior, peaks: Peaks, capacity: int) -> tuple[_
         jnp.maximum(peak.curvature, 0.1) / jax.nn.sigmoid(peak.x - log_floor) ** 2
     )
     flank = _STEP_IN_SDS / jnp.sqrt(jnp.maximum(posterior.likelihood.residual_df, 1) / 2)
+    flank = jnp.clip(flank, _BROAD_STEP, posterior.likelihood.longest_step)
     sharpest = jnp.maximum(sharpness(best), sharpness(rival))
-    step = fineness / jnp.sqrt(sharpest / _STEP_IN_SDS**2 + jnp.clip(flank, *_STEP_RANGE) ** -2)
+    step = fineness / jnp.sqrt(sharpest / _STEP_IN_SDS**2 + flank ** -2)
     step = jnp.maximum(step, half / (0.35 * capacity))
     even_positions = jnp.maximum(6 / fineness, 1.2 * half / step)
     return _Grid(log_floor, to_u(low) + half, step, even_positions), low, high

@@ -143,6 +143,9 @@ class Likelihood(Pytree):
     tail_depth: ClassVar[float] = 50.0
     """How far below its peak, in log density, to follow the spread's posterior."""
 
+    longest_step: ClassVar[float] = 0.9
+    """The longest step in log spread that resolves it, with few units."""
+
     nodes_needed: ClassVar[int] = 48
     """The most nodes that a small dataset needs for that, in float32."""
 

@@ -39,7 +39,8 @@ class LinkedLikelihood(Likelihood):
 
     has_pivot: ClassVar[bool] = False
     tail_depth: ClassVar[float] = 18.0
-    nodes_needed: ClassVar[int] = 36
+    longest_step: ClassVar[float] = 0.55
+    nodes_needed: ClassVar[int] = 44
 
     @classmethod
     def of(
