@@ -193,6 +193,7 @@ def test_three_units_get_exact_raw_intervals():
     for model, limits in raw.items():
         result = fit(model, y, n)
         assert result.status == eb.Status.TOO_FEW_UNITS
+        assert [result.quantile(0.025)[3], result.cdf(0)[3]] == [0, 0]
         assert_allclose(result.mean[:3], y if model == "variance" else y / n, rtol=1e-6)
         assert_allclose([result.quantile(0.025)[:3], result.quantile(0.975)[:3]], limits, rtol=1e-4)
 
@@ -228,3 +229,39 @@ def test_infinite_moments_are_reported_as_such():
 def test_bad_input_is_named(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+RISING = np.array([0.0, 3, 9, 2, 25, 7, 14, 40])
+
+
+@pytest.mark.parametrize("years", [np.arange(2000.0, 2008), np.arange(2008.0, 2000, -1)])
+def test_a_fitted_prior_survives_an_intercept_beyond_the_floats(years):
+    result = eb.fit(eb.Poisson(RISING), eb.GammaPrior(), covariates=years, method="ml")
+    known = eb.fit(eb.Poisson(RISING), result.prior, covariates=years, method="ml")
+    assert_allclose(known.mean, result.mean, rtol=2e-3)
+
+
+def test_an_overflowing_prediction_stays_out_of_the_gradient():
+    @jax.jit
+    @jax.grad
+    def slope(counts, x, where):
+        data = eb.Poisson(counts, where=where)
+        return eb.fit(data, eb.GammaPrior(), covariates=x, method="ml").mean[1]
+
+    x = np.arange(8.0)
+    assert_allclose(slope(RISING, np.r_[x[:7], 9999], x < 7), slope(RISING, x, x < 7), atol=1e-6)
+    assert_array_equal(slope(RISING, x, x < 2), x == 1)  # too few units: the raw estimate
+
+
+def test_a_level_with_no_events_converges():
+    level = np.arange(8.0) > 3
+    result = eb.fit(eb.Poisson(RISING * level), eb.GammaPrior(), covariates=level, method="ml")
+    assert result.status == eb.Status.OK
+    assert_allclose(result.mean[:4], 0, atol=1e-5)
+
+
+def test_moments_with_a_given_scale_are_consistent():
+    rng = np.random.default_rng(0)
+    s2 = rng.chisquare(6, 50_000) / 6 / rng.chisquare(1, 50_000)
+    result = eb.fit(eb.SampleVariance(s2, df=6), eb.InverseGammaPrior(scale=1.0), method="moments")
+    assert_allclose(result.prior.dispersion, 1, rtol=0.03)

@@ -84,3 +84,12 @@ def test_a_heavy_tailed_prior_gives_two_peaked_posteriors():
 def test_mistakes_are_named(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+def test_a_subclass_of_a_built_in_prior_gets_its_own_density():
+    class Wider(eb.NormalPrior):
+        def log_density(self, theta):
+            return densities.norm.logpdf(theta, self.mean, 3 * self.variance**0.5)
+
+    result = eb.fit(eb.Normal([0, 10], se=1), Wider(mean=0.0, variance=1.0))
+    assert_allclose(result.mean, [0, 9], atol=1e-4)

@@ -242,3 +242,12 @@ def test_intervals_cover_where_reml_does_not(k):
                 worst[method] = min(worst[method], covered.min())
     assert worst["bayes"] >= 0.935
     assert worst["reml"] < 0.8
+
+
+def test_a_bad_traced_hyperprior_is_invalid_input():
+    fit = lambda scale: eb.fit(
+        eb.Normal(Y, se=SE), eb.NormalPrior(), method="adm", hyperprior=eb.half_normal(scale)
+    )
+    result = jax.vmap(fit)(np.array([5, 0, -1, np.nan]))
+    assert result.status.tolist() == [eb.Status.OK] + [eb.Status.INVALID_INPUT] * 3
+    assert np.isnan(result.mean[1:]).all()

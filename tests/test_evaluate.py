@@ -340,3 +340,13 @@ def test_sure_refuses_other_data_and_too_many_units():
         eb.sure(eb.james_stein, COUNTS)
     with pytest.raises(ValueError, match="the limit is 100,000"):
         eb.sure(eb.james_stein, eb.Normal(np.zeros(100_001), se=1.0))
+
+
+def test_a_masked_units_nan_stays_out_of_the_gradient():
+    def risk(a, last_se):
+        design = eb.Normal(np.zeros(3), se=jnp.array([1, 2, last_se]), where=[True, True, False])
+        rule = lambda data: data.y * a / (a + data.se**2)
+        return eb.evaluate(rule, design, 1.0, key=jax.random.key(0), replicates=100).total_risk
+
+    slope = jax.jit(jax.grad(risk))
+    assert slope(2.0, np.nan) == slope(2.0, 3.0) != 0

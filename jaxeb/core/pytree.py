@@ -68,5 +68,6 @@ class Pytree:
         return values
 
     def __repr__(self) -> str:
-        shown = (f"{name}={value}" for name, value in vars(self).items() if value is not None)
+        fields = {name: value for name, value in vars(self).items() if name[0] != "_"}
+        shown = (f"{name}={value}" for name, value in fields.items() if value is not None)
         return f"{type(self).__name__}({', '.join(shown)})"

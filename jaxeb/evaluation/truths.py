@@ -230,10 +230,11 @@ def _is_discrete(design: Observation) -> bool:
 
 
 def _with_values(design: Observation, values: Array) -> Observation:
-    """Unobserved units get 0, so that no rule can learn their θ."""
-    return design._replace(
-        **{design._first_name: jnp.where(per_theta(design.observed, design), values, 0)}
-    )
+    """Unobserved units get 0, so that no rule can learn their θ, and no NaN to reach a gradient."""
+    keep_unless_nan = lambda own, harmless: jnp.where(jnp.isnan(own), harmless, own)
+    cleaned = design.only(design.observed)._replace(_mask=design._mask)
+    values = jnp.where(per_theta(design.observed, design), values, 0)
+    return jax.tree.map(keep_unless_nan, design, cleaned)._replace(**{design._first_name: values})
 
 
 def _theta_checks(theta: Array, design: Observation) -> list[Check]:

@@ -22,7 +22,7 @@ from jaxeb.priors.regression import Units
 def _learn_conjugate(
     prior: ConjugatePrior, units: Units, method: str, options: Options
 ) -> tuple[Learned, Prior, Array]:
-    if units.data.is_custom:
+    if units.data.is_custom or prior.is_custom:
         return learn_by_quadrature(prior, units, method, options)
     given = prior.spread
     if given is not None:
@@ -41,8 +41,7 @@ def _learn_conjugate(
         )
         status = estimate.status
 
-    fields = model.fields(model.user_coefficients(estimate.peak.coef))
-    filled = prior._replace(**fields, **{prior.spread_name: spread})
+    filled = prior.filled(model, estimate.peak.coef, units)._replace(**{prior.spread_name: spread})
     return LearnedConjugate(pooled, prior, model, estimate), filled, status
 
 

@@ -45,9 +45,7 @@ class Coordinates(Pytree):
     @classmethod
     def of(cls, prior: Prior, units: Units) -> Self:
         """The coordinates for the fields of `prior` that are None."""
-        names = tuple(
-            name for name, value in vars(prior).items() if value is None and name != "coef"
-        )
+        names = prior.free
         if units.covariates is None or "coef" in prior.given:
             return cls(prior, None, names)
         return cls(

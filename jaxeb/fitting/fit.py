@@ -2,6 +2,7 @@
 
 import warnings
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -90,7 +91,7 @@ def _check_settings(
     hyperprior: Hyperprior | None,
     optimizer: optax.GradientTransformation | None,
 ) -> None:
-    by_quadrature = isinstance(prior, ConjugatePrior) and units.data.is_custom
+    by_quadrature = isinstance(prior, ConjugatePrior) and (units.data.is_custom or prior.is_custom)
     offered = ("bayes", "ml") if by_quadrature else prior.methods
     if method not in offered:
         raise ValueError(f"`method` is {method!r}; {type(prior).__name__} offers {offered} here.")
@@ -114,8 +115,11 @@ def _fit_one(
     method: str,
     optimizer: optax.GradientTransformation | None,
 ) -> tuple[Array, Array, Array, Prior, Learned]:
-    options = Options(hyperprior, optimizer, units.data.shape[-1])
     valid = passes(all_checks(units, prior))
+    for parameter in jax.tree.leaves(hyperprior):
+        valid &= ~jnp.isnan(parameter).any()
+    hyperprior = jax.tree.map(lambda x: jnp.where(jnp.isnan(x), 1, x), hyperprior)
+    options = Options(hyperprior, optimizer, units.data.shape[-1])
     learned, filled, status = learn(prior.cleaned(valid), units.cleaned(valid), method, options)
     dataset = Dataset(units, learned, valid)
     status = jnp.where(valid, status, Status.INVALID_INPUT).astype(jnp.int32)

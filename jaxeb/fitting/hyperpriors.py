@@ -8,7 +8,7 @@ from jax import Array
 from jax.tree_util import Partial
 
 from jaxeb.core.arrays import ArrayLike, as_float, float_type
-from jaxeb.core.checks import Check, require
+from jaxeb.core.checks import Check, passes, require
 
 Hyperprior: TypeAlias = Callable[[Array], Array]
 
@@ -34,7 +34,9 @@ def half_normal(scale: ArrayLike) -> Hyperprior:
     if scale.ndim:
         raise ValueError(f"`scale` has shape {scale.shape}. Give a scalar, or `vmap` over it.")
     require(_scale_checks, scale)
-    return Partial(_half_normal_log_density, scale)
+    return Partial(
+        _half_normal_log_density, jnp.where(passes(_scale_checks(scale)), scale, jnp.nan)
+    )
 
 
 def _scale_checks(scale: Array) -> list[Check]:

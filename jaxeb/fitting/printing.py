@@ -41,7 +41,9 @@ def describe(fit: "Fit") -> str:
     else:
         lines = [f"{title}: {size}", f"status: {_MEANINGS[Status(int(fit.status))]}"]
 
-    fields = ", ".join(f"{name} {_numbers(value)}" for name, value in fit.prior.given.items())
+    fields = ", ".join(
+        f"{name} {_numbers(value)}" for name, value in fit.prior.given.items() if name[0] != "_"
+    )
     shown = max(_ROWS // fit.mean[0].size, 1)  # a vector takes a row per coordinate
     head = fit._replace(
         **{

@@ -13,6 +13,7 @@ from jaxeb.core.pytree import Pytree
 from jaxeb.fitting.learned import Intervals, Learned
 from jaxeb.observations.multivariate_normal import MultivariateNormal
 from jaxeb.posteriors.base import Distribution, Either, Flat
+from jaxeb.posteriors.gamma_beta import Unlinked
 from jaxeb.priors.regression import Units
 
 
@@ -39,7 +40,8 @@ class Dataset(Pytree):
 
     def _posterior(self) -> Distribution:
         units, learned = self._clean, self.learned
-        flat = Flat(learned.centre(units))
+        centre, link = learned.centre(units), units.data.link
+        flat = Unlinked(Flat(link.clipped(centre)), centre, jnp.full_like(centre, jnp.inf), link)
         return self._choose(learned.posterior(units), units.data.raw_distribution(), flat, Either)
 
     def or_nan(self, result: Any) -> Any:

@@ -85,7 +85,9 @@ def maximise(
         newton = -gradient / curvature
         arrived = (curvature > 0) & (jnp.abs(x + newton - moved) + newton**2 < tolerance)
         stalled = (moved == x) | jnp.isnan(gradient)
-        converged = stuck | arrived | (stalled & (jnp.abs(gradient) < 64 * eps))
+        # Newton's method stalls only when its bracket has closed, however noisy the slope.
+        level = jnp.abs(gradient) < (jnp.inf if own else 64 * eps)
+        converged = stuck | arrived | (stalled & level)
         return Maximum(moved, curvature, converged), converged | stalled, optimizer_state, count + 1
 
     state = (Maximum(start, jnp.ones_like(start), skip), skip, optimizer.init(start), 0)

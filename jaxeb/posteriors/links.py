@@ -31,12 +31,17 @@ class Link(NamedTuple):
         return jnp.where(low, -FAR, jnp.where(high, FAR, inside))
 
 
+def _finite_exp(z: Array) -> Array:
+    """One unit's overflow would put NaN into the gradients of all."""
+    return jnp.exp(jnp.minimum(z, 0.99 * jnp.log(jnp.finfo(z.dtype).max)))
+
+
 def _log_sigmoid_slope(z: Array) -> Array:
     return jax.nn.log_sigmoid(z) + jax.nn.log_sigmoid(-z)
 
 
 IDENTITY = Link(jnp.positive, jnp.positive, jnp.zeros_like, -jnp.inf, jnp.inf)
-LOG = Link(jnp.log, jnp.exp, jnp.positive, 0.0, jnp.inf)
+LOG = Link(jnp.log, _finite_exp, jnp.positive, 0.0, jnp.inf)
 LOGIT = Link(jax.scipy.special.logit, jax.nn.sigmoid, _log_sigmoid_slope, 0.0, 1.0)
 
 LINKS = {"real": IDENTITY, "positive": LOG, "probability": LOGIT}

@@ -1,5 +1,6 @@
 """What all priors share: fields that are either given or left to be estimated."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import ClassVar, Self
 
@@ -60,6 +61,8 @@ class Prior(Pytree):
         """Convert the given fields and check their values."""
         for name, value in fields.items():
             vars(self)[name] = None if value is None else as_float(name, value, float_type(value))
+        for field in dataclasses.fields(self):  # private fields start empty
+            vars(self).setdefault(field.name, field.default)
         require(type(self).checks, self)
 
     @property
@@ -83,8 +86,18 @@ class Prior(Pytree):
 
     def estimates_anything(self, units: Units) -> bool:
         """Whether any field is left to be learned from these units."""
-        free = {name for name, value in vars(self).items() if value is None}
-        return bool(free - {"coef"} if units.covariates is None else free)
+        return bool(self.free) or (units.covariates is not None and "coef" not in self.given)
+
+    @property
+    def free(self) -> tuple[str, ...]:
+        """The fields left to be estimated, apart from `coef`."""
+        names = (name for name, value in vars(self).items() if value is None)
+        return tuple(name for name in names if name != "coef" and not name.startswith("_"))
+
+    @property
+    def is_custom(self) -> bool:
+        """Whether the density is the user's own, so that no closed form applies."""
+        return not type(self).log_density.__module__.startswith("jaxeb.")
 
     def log_density(self, theta: Array) -> Array:
         """The log density at each θ, constants included, for one dataset's filled-in prior."""

@@ -226,6 +226,10 @@ class ConjugatePrior(Prior):
         """The marginal likelihood of one dataset's cleaned units."""
         raise NotImplementedError
 
+    def filled(self, model: Model, coef: Array, units: Units) -> Self:
+        """A copy with its centre and `coef` filled in from working coefficients."""
+        return self._replace(**model.fields(model.user_coefficients(coef)))
+
     def checks(self) -> list[Check]:
         finite = "it must be finite. Leave it as None to have it estimated."
         positive = "it must be 0 or more. Leave it as None to have it estimated."

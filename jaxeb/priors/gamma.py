@@ -11,6 +11,7 @@ from jaxeb.numerics.stirling import negative_binomial_kernel, poisson_constant
 from jaxeb.observations.base import Observation
 from jaxeb.observations.poisson import Poisson
 from jaxeb.posteriors.gamma_beta import LinkedShapes
+from jaxeb.posteriors.links import LOG
 from jaxeb.priors.linked import LinkedPrior
 from jaxeb.priors.pairs import Pair, average, moderate_exp
 
@@ -30,8 +31,8 @@ class PoissonGamma(Pair):
 
     @classmethod
     def of(cls, data: Poisson, centre: Array) -> Self:
-        observed, rate = data.observed, jnp.exp(centre)
-        typical = average(data.exposure, observed) * jnp.exp(average(centre, observed))
+        observed, rate = data.observed, LOG.inverse(centre)
+        typical = average(data.exposure, observed) * LOG.inverse(average(centre, observed))
         counts, expected = (jnp.where(observed, x, 0) for x in (data.counts, data.exposure * rate))
         return cls(counts, expected, rate, typical)
 

@@ -14,6 +14,7 @@ from jaxeb.numerics.stirling import log_gamma_mean, log_gamma_variance, poisson_
 from jaxeb.observations.base import Observation
 from jaxeb.observations.sample_variance import SampleVariance
 from jaxeb.posteriors.gamma_beta import LinkedShapes
+from jaxeb.posteriors.links import LOG
 from jaxeb.priors.gamma import PoissonGamma
 from jaxeb.priors.linked import LinkedPrior
 from jaxeb.priors.pairs import Pair, average
@@ -32,7 +33,7 @@ class VarianceInverseGamma(Pair):
 
     @classmethod
     def of(cls, data: SampleVariance, centre: Array) -> Self:
-        half, rate = jnp.where(data.observed, data.df / 2, 0), jnp.exp(-centre)
+        half, rate = jnp.where(data.observed, data.df / 2, 0), LOG.inverse(-centre)
         return cls(PoissonGamma(half, half * (data.s2 * rate), rate, jnp.ones((), half.dtype)))
 
     @staticmethod

@@ -1,6 +1,7 @@
 """What the gamma, beta and inverse gamma priors share: a centre on a link's scale."""
 
-from typing import ClassVar
+import dataclasses
+from typing import ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -24,6 +25,10 @@ from jaxeb.priors.regression import Design, Units
 class LinkedPrior(ConjugatePrior):
     """A conjugate prior whose covariates act through a log or logit link."""
 
+    # With covariates far from 0, such as years, a fitted intercept can lie where θ's own scale
+    # underflows or saturates. This is what rounding lost, on the link's scale.
+    _lost: Array | None = dataclasses.field(default=None, init=False, kw_only=True)
+
     pair: ClassVar[type[Pair]]
     spread_name: ClassVar[str] = "dispersion"
     methods: ClassVar[tuple[str, ...]] = ("bayes", "ml")
@@ -38,7 +43,18 @@ class LinkedPrior(ConjugatePrior):
 
     def design(self) -> Design:
         centre = getattr(self, self.centre_name)
-        return Design(None if centre is None else LINKS[self.domain].clipped(centre), self.coef)
+        if centre is None:
+            return Design(None, self.coef)
+        lost = 0 if self._lost is None else lax.stop_gradient(self._lost)
+        return Design(LINKS[self.domain].clipped(centre) + lost, self.coef)
+
+    def filled(self, model: Model, coef: Array, units: Units) -> Self:
+        prior = super().filled(model, coef, units)
+        if model.design.intercept is not None or (
+            units.covariates is None and units.offset is None
+        ):
+            return prior
+        return prior._replace(_lost=model.user_coefficients(coef)[0] - prior.design().intercept)
 
     def checks(self) -> list[Check]:
         checks, centre = super().checks(), getattr(self, self.centre_name)
@@ -74,6 +90,8 @@ class LinkedPrior(ConjugatePrior):
         return self.pair.prior_shapes(centre, spread)
 
     def log_density_at(self, z: Array, shift: Array, link: Link) -> Array:
+        if self.is_custom:
+            return super().log_density_at(z, shift, link)
         return self._shapes(self.design().intercept + shift).log_density(z)  # type: ignore[operator]
 
 
@@ -111,7 +129,7 @@ class LinkedModel(Model):
     def posteriors(self, units: Units, peak: Node) -> Posteriors:
         pair, shift = self.pair(units), self._shift(units, peak)
         anchor = lax.stop_gradient(pair.moments(shift, peak.spread, jnp.ones_like(shift))[0])
-        anchor = jnp.where(anchor > 0, anchor, 1)
+        anchor = jnp.where(anchor > 0, jnp.minimum(anchor, jnp.finfo(anchor.dtype).max / 4), 1)
         vanished = units.data.observed & ~units.data.instructive
         return LinkedPosteriors(pair, self.design.columns(units), anchor, vanished, peak, self.link)
 

@@ -230,8 +230,10 @@ class LinkedLikelihood(Likelihood):
         ones = self.observed.astype(estimates.dtype)
         root = self._root(ones, 0)
         coef = solve(root, inner_products(self.columns, ones * estimates))
-        squares = jnp.sum(ones * (estimates - matmul(self.columns.T, coef)) ** 2)
-        variance = squares / jnp.maximum(self.residual_df, 1)
+        residuals, df = estimates - matmul(self.columns.T, coef), self.residual_df
+        if self.model.design.intercept is not None:  # the logarithms' mean is not the given centre
+            residuals, df = residuals - average(residuals, self.observed), df - 1
+        variance = self._total(residuals**2) / jnp.maximum(df, 1)
         if spread is None:
             spread = self.pair.matched_spread(variance - average(noise, self.observed))
         if self.model.design.intercept is None:

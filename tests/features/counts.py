@@ -27,7 +27,7 @@ def moderated_t(s2, df, where):
 
 
 FEATURES = {
-    "poisson bayes": Feature(lambda *data: poisson(*data)[:2], DATA, MASKS, order=1),
+    "poisson bayes": Feature(lambda *data: poisson(*data)[0], DATA, MASKS, order=1),
     "poisson ml": Feature(lambda *data: poisson(*data, method="ml"), DATA, MASKS),
     "beta tails": Feature(binomial_tails, (*DATA, *FIELDS), MASKS, order=1),
     "moderated t": Feature(moderated_t, DATA, MASKS),
