@@ -79,5 +79,5 @@ def worst_coverage(design, k):
 if __name__ == "__main__":
     for design in (normal, poisson, binomial, variance):
         if design.__name__ in sys.argv:
-            for k in [4, 5, 8, 20, 100] if design is normal else [5, 20]:
+            for k in [4, 8, 20, 100] if design is normal else [5, 20]:
                 print(f"{design.__name__}, {k} units: {worst_coverage(design, k):.3f}", flush=True)

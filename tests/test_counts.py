@@ -143,7 +143,9 @@ def test_variance_maximum_likelihood_and_its_profile():
 def test_the_default_matches_a_dense_grid(model):
     rng = np.random.default_rng(3)
     cases = [simulate(rng, model, k) for k in [4, 5, 5, 8, 8, 20]]
-    if model != "variance":
+    if model == "variance":  # an outlier that flattens the scale's posterior
+        cases.append((np.array([8.7e-5, 1.356, 0.4125, 0.4644, 0.7112]), np.geomspace(1, 30, 5)))
+    else:
         cases.append((np.zeros(5), np.array([20.0, 35, 50, 15, 80])))
     for first, second in cases:
         result, dense, k = fit(model, first, second), DenseCounts(model, first, second), len(first)

@@ -93,3 +93,10 @@ def test_a_subclass_of_a_built_in_prior_gets_its_own_density():
 
     result = eb.fit(eb.Normal([0, 10], se=1), Wider(mean=0.0, variance=1.0))
     assert_allclose(result.mean, [0, 9], atol=1e-4)
+
+
+def test_a_given_spread_may_be_zero_or_infinite():
+    data = Counts(np.tile(PUMPS["failures"], (2, 1)), exposure=PUMPS["hours"])
+    result = eb.fit(data, eb.GammaPrior(mean=0.6, dispersion=[0, np.inf]))
+    assert_allclose(result.mean, [np.full(10, 0.6), BUILT_IN.raw], rtol=1e-3)
+    assert_allclose(result.sd[0], 0, atol=1e-3)

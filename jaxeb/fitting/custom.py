@@ -136,29 +136,24 @@ def learn_by_quadrature(
     prior: Prior, units: Units, method: str, options: Options
 ) -> tuple[Learned, Prior, Array]:
     """Climb to a local maximum; under "bayes", integrate around it as well."""
-    data, coordinates = units.data, Coordinates.of(prior, units)
-    estimates, errors = lax.stop_gradient(data).rough()
-    estimates -= 0 if units.offset is None else lax.stop_gradient(units.offset)
-    # Units whose likelihood has no clear peak should not set the scale.
-    weights = jnp.where(
-        data.observed,
-        1 / (1 + (errors / jnp.min(jnp.where(data.observed, errors, jnp.inf))) ** 2) ** 0.5,
-        0,
-    )
-    weights /= jnp.maximum(jnp.sum(weights), 1e-30)
-    level = jnp.sum(weights * estimates)
-    scatter = jnp.sum(weights * (jnp.abs(estimates - level) + errors)) + (jnp.sum(weights) == 0)
+    data, (level, scatter) = units.data, _level_and_scatter(units)
+    working, pooled = prior, jnp.array(True)
+    if isinstance(prior, ConjugatePrior) and prior.spread is not None:
+        # Quadrature needs a prior of some width, and no pooling needs no prior.
+        pooled = prior.spread < jnp.inf
+        least = jnp.finfo(data.dtype).eps * (scatter**2 + 1e-2 * level**2)
+        working = prior._replace(
+            **{prior.spread_name: jnp.where(pooled, jnp.maximum(prior.spread, least), 1)}
+        )
 
+    coordinates = Coordinates.of(working, units)
     objective = _Objective(
         coordinates, Integrator.of(units, level), options.hyperprior, method == "bayes"
     )
     start = _start(lax.stop_gradient(objective), level, scatter)
     if not len(start):
-        return (
-            LearnedByQuadrature(jnp.array(True), coordinates, level, start, jnp.diag(start)),
-            prior,
-            jnp.int32(Status.OK),
-        )
+        known = LearnedByQuadrature(pooled, coordinates, level, start, jnp.diag(start))
+        return known, prior, jnp.int32(Status.OK)
 
     needed = len(start) + (2 if objective.bayes and options.hyperprior is None else 0)
     too_few = jnp.sum(data.observed) < needed
@@ -182,12 +177,24 @@ def learn_by_quadrature(
         Status.OK,
     )
 
-    learned = LearnedByQuadrature(~too_few, coordinates, level, x, _root(objective, x, free))
-    return (
-        _with_points(learned, objective) if objective.bayes else learned,
-        coordinates.filled(x),
-        status,
+    learned = LearnedByQuadrature(
+        pooled & ~too_few, coordinates, level, x, _root(objective, x, free)
     )
+    filled = prior._replace(**coordinates.fields(coordinates.linked(x)))
+    return _with_points(learned, objective) if objective.bayes else learned, filled, status
+
+
+def _level_and_scatter(units: Units) -> tuple[Array, Array]:
+    """Roughly where the units lie on the link's scale, and how widely."""
+    data, offset = lax.stop_gradient((units.data, units.offset))
+    estimates, errors = data.rough()
+    estimates -= 0 if offset is None else offset
+    # Units whose likelihood has no clear peak should not set the scale.
+    smallest = jnp.min(jnp.where(data.observed, errors, jnp.inf))
+    weights = jnp.where(data.observed, 1 / jnp.hypot(1, errors / smallest), 0)
+    weights /= jnp.maximum(jnp.sum(weights), 1e-30)
+    level = jnp.sum(weights * estimates)
+    return level, jnp.sum(weights * (jnp.abs(estimates - level) + errors)) + ~data.observed.any()
 
 
 def _root(objective: _Objective, x: Array, free: Array) -> Array:

@@ -91,7 +91,9 @@ def _lay_out(posterior: SpreadPosterior, peaks: Peaks, capacity: int) -> tuple[_
     flank = _STEP_IN_SDS / jnp.sqrt(jnp.maximum(posterior.likelihood.residual_df, 1) / 2)
     flank = jnp.clip(flank, _BROAD_STEP, posterior.likelihood.longest_step)
     sharpest = jnp.maximum(sharpness(best), sharpness(rival))
-    step = fineness / jnp.sqrt(sharpest / _STEP_IN_SDS**2 + flank ** -2)
+    if posterior.hyperprior is None:
+        sharpest = jnp.minimum(sharpest, posterior.likelihood.greatest_curvature)
+    step = fineness / jnp.sqrt(sharpest / _STEP_IN_SDS**2 + flank**-2)
     step = jnp.maximum(step, half / (0.35 * capacity))
     even_positions = jnp.maximum(6 / fineness, 1.2 * half / step)
     return _Grid(log_floor, to_u(low) + half, step, even_positions), low, high

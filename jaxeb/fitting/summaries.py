@@ -102,4 +102,5 @@ class Dataset(Pytree):
         return self.or_nan(jax.vmap(draw)(jax.random.split(jax.random.fold_in(key, index), n)))
 
     def hyperparameters(self, tail: Array) -> Intervals:
-        return self.or_nan(self.learned.hyperparameters(self._clean, tail))
+        intervals = self.learned.hyperparameters(self._clean, jnp.nan_to_num(tail, nan=0.25))
+        return self._replace(valid=self.valid & ~jnp.isnan(tail)).or_nan(intervals)

@@ -165,6 +165,11 @@ class Likelihood(Pytree):
         raise NotImplementedError
 
     @property
+    def greatest_curvature(self) -> Array | float:
+        """A bound on the curvature in log spread, for families whose `value` can overstate it."""
+        return jnp.inf
+
+    @property
     def unpooled_spread(self) -> float:
         """The spread that stands in when there are too few units to learn one."""
         return self.largest_spread

@@ -8,7 +8,14 @@ from jax import Array, lax
 
 from jaxeb.core.pytree import static
 from jaxeb.numerics.cubature import Cubature
-from jaxeb.numerics.linalg import inner_products, inverse_cholesky, log_diagonal, matmul, solve
+from jaxeb.numerics.linalg import (
+    diagonal,
+    inner_products,
+    inverse_cholesky,
+    log_diagonal,
+    matmul,
+    solve,
+)
 from jaxeb.numerics.loops import read_row, select, sum_first
 from jaxeb.posteriors.links import FAR
 from jaxeb.priors.conjugate import Likelihood, Model, Node, Points
@@ -90,6 +97,11 @@ class LinkedLikelihood(Likelihood):
         return self.floor * float(jnp.finfo(self.floor.dtype).eps) ** 0.8
 
     @property
+    def greatest_curvature(self) -> Array:
+        # Laplace's method makes a false spike where an outlier flattens the coefficients' peak.
+        return self.residual_df + 2
+
+    @property
     def unpooled_spread(self) -> float:
         return 1.0
 
@@ -120,6 +132,13 @@ class LinkedLikelihood(Likelihood):
     def _root(self, weights: Array, extra: Array | int) -> Array:
         gram = inner_products(self.columns * weights, self.columns) + extra
         ridge = jnp.where(self.residual_df < 0, 1, 1e-12).astype(gram.dtype)
+        # A level of a factor with no events has its maximum at infinity, where `gram` is singular.
+        ridge += (
+            16
+            * jnp.finfo(gram.dtype).eps
+            * lax.stop_gradient(jnp.abs(diagonal(gram)))
+            * (len(gram) > 1)
+        )
         return inverse_cholesky(gram + ridge * jnp.eye(len(gram), dtype=gram.dtype))
 
     def _derivatives(
@@ -271,7 +290,7 @@ def _newton(likelihood: LinkedLikelihood, spread: Array, restricted: bool) -> Ar
         close = (longest**2 < eps**0.6) & (
             (longest**2 * promised < eps**0.6) | (longest < eps**0.75)
         )
-        return coef + damping * step, close | ~(promised > eps**1.5), count + 1
+        return coef + damping * step, close | ~(promised > eps**1.2), count + 1
 
     if not len(likelihood.columns):
         return likelihood.start

@@ -147,7 +147,10 @@ class Design(Pytree):
         rows = jnp.ones((int(self.intercept is None), *units.data.shape), units.data.dtype)
         if units.covariates is not None and self.centre is not None:
             rows = jnp.concatenate([rows, (units.covariates - self.centre).T])
-        return rows if self.basis is None else matmul(self.basis, rows)
+        if self.basis is None:
+            return rows
+        # An unobserved unit may hold anything, and its overflow would reach every gradient.
+        return jnp.clip(matmul(self.basis, rows), -1e9, 1e9)
 
     def known(self, units: Units) -> Array:
         """The part of each unit's centre that is not estimated."""
