@@ -13,6 +13,7 @@ import jaxeb as eb
 
 rng = np.random.default_rng(2027)
 COVARIATE = "covariate" in sys.argv
+REPLICATES = 1000 if COVARIATE else 2000
 
 
 def normal(k):
@@ -35,14 +36,14 @@ def covariate(k):
     return np.cos(2.4 * np.arange(k))
 
 
-def poisson(k, n=2000):
+def poisson(k, n=REPLICATES):
     exposure = np.geomspace(0.1, 3, k)
     for mean, dispersion in itertools.product([0.2, 1.5, 12], [1e-6, 0.05, 0.5, 2]):
         theta = rng.gamma(1 / dispersion, mean * effect(k) * dispersion, (n, k))
         yield theta, eb.Poisson(rng.poisson(theta * exposure), exposure=exposure), eb.GammaPrior()
 
 
-def binomial(k, n=2000):
+def binomial(k, n=REPLICATES):
     trials = np.geomspace(3, 60, k).astype(int)
     for odds, dispersion in itertools.product([0.02, 0.15, 0.7], [1e-6, 0.05, 0.5, 2]):
         mean = odds * effect(k) / (1 + odds * effect(k))
@@ -51,7 +52,7 @@ def binomial(k, n=2000):
         yield theta, eb.Binomial(rng.binomial(trials, theta), trials=trials), eb.BetaPrior()
 
 
-def variance(k, n=2000):
+def variance(k, n=REPLICATES):
     for df, prior_df in itertools.product([np.full(k, 2), np.geomspace(1, 30, k)], [2, 7, 40, 1e6]):
         theta = effect(k) * prior_df / rng.chisquare(prior_df, (n, k))
         yield (

@@ -47,7 +47,7 @@ class LinkedLikelihood(Likelihood):
     has_pivot: ClassVar[bool] = False
     tail_depth: ClassVar[float] = 18.0
     longest_step: ClassVar[float] = 0.55
-    nodes_needed: ClassVar[int] = 44
+    nodes_needed: ClassVar[int] = 52
 
     @classmethod
     def of(
