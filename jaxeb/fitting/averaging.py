@@ -7,11 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxeb.fitting.learned import draw_index
 from jaxeb.fitting.methods import Estimate
 from jaxeb.numerics.loops import read_row
 from jaxeb.posteriors.base import Component, Distribution
-from jaxeb.posteriors.mixture import Family, Mixture
+from jaxeb.posteriors.mixture import Family, Mixture, draw_index
 from jaxeb.priors.conjugate import Node
 
 

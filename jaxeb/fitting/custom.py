@@ -1,6 +1,6 @@
 """Learning a prior by quadrature, when the observation or the prior is the user's own."""
 
-from typing import Any, Self
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +9,7 @@ from jax.scipy.special import ndtri
 
 from jaxeb.core.pytree import Pytree, static
 from jaxeb.core.status import Status
+from jaxeb.fitting.coordinates import Coordinates
 from jaxeb.fitting.hyperpriors import Hyperprior
 from jaxeb.fitting.learned import Intervals, Learned, Options, learn
 from jaxeb.numerics.climb import climb, implicit_maximum
@@ -18,60 +19,15 @@ from jaxeb.numerics.loops import select
 from jaxeb.numerics.special import safe_sqrt
 from jaxeb.posteriors.base import Distribution
 from jaxeb.posteriors.gamma_beta import Unlinked
-from jaxeb.posteriors.links import LINKS, Link
 from jaxeb.posteriors.mixture import Family, Mixture, draw_index
 from jaxeb.posteriors.normal import Gaussian
 from jaxeb.posteriors.panels import Panels
 from jaxeb.priors.base import Prior
 from jaxeb.priors.conjugate import ConjugatePrior
 from jaxeb.priors.custom import Integrator
-from jaxeb.priors.pairs import average
 from jaxeb.priors.regression import Units
 
 _RANGE = 10.0  # how far a constrained field may move from its start, on its link's scale
-
-
-class Coordinates(Pytree):
-    """Lays a prior's estimated fields out as one unconstrained vector: scalars, then `coef`.
-
-    Attributes:
-        centre: The covariates' means. The vector holds the intercept at them, not at 0.
-    """
-
-    prior: Prior
-    centre: Array | None
-    names: tuple[str, ...] = static()
-
-    @classmethod
-    def of(cls, prior: Prior, units: Units) -> Self:
-        """The coordinates for the fields of `prior` that are None."""
-        names = prior.free
-        if units.covariates is None or "coef" in prior.given:
-            return cls(prior, None, names)
-        return cls(
-            prior, lax.stop_gradient(average(units.covariates.T, units.data.observed)), names
-        )
-
-    def link(self, name: str) -> Link:
-        """The link that frees a field."""
-        return LINKS[self.prior.field_domains.get(name, "real")]
-
-    def linked(self, x: Array) -> Array:
-        """The fields on their links' scales."""
-        if self.centre is None or self.prior.centre_name not in self.names:
-            return x
-        return x.at[self.names.index(self.prior.centre_name)].add(
-            -jnp.sum(self.centre * x[len(self.names) :])
-        )
-
-    def fields(self, linked: Array) -> dict[str, Array]:
-        """The estimated fields, by name."""
-        fields = {name: self.link(name).inverse(linked[j]) for j, name in enumerate(self.names)}
-        return fields if self.centre is None else {**fields, "coef": linked[len(self.names) :]}
-
-    def filled(self, x: Array) -> Prior:
-        """The prior at x."""
-        return self.prior._replace(**self.fields(self.linked(x)))
 
 
 class _Objective(Pytree):

@@ -2,6 +2,7 @@
 
 import warnings
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -46,9 +47,10 @@ def fit(
         offset: A known shift of each unit's centre, such as a network's prediction.
         method: `"bayes"`, the default, integrates over the spread. `"adm"` approximates that
             quickly. `"reml"`, `"ml"`, `"pm"` (Paule-Mandel) and `"dl"` (DerSimonian-Laird) plug an
-            estimate in, and their intervals can be far too short.
-        hyperprior: For `"bayes"` and `"adm"`, a log density in the variance, in place of
-            the flat one. Wrap it in `jax.tree_util.Partial` to give it learnable parameters.
+            estimate in, and their intervals can be far too short. Those are `NormalPrior`'s
+            methods; every prior lists its own in `methods`, the default first.
+        hyperprior: For `"bayes"` and `"adm"`, a log density in the variance or dispersion.
+            Wrap it in `jax.tree_util.Partial` to give it learnable parameters.
         optimizer: Any optax optimizer, in place of the safeguarded Newton step.
 
     Returns:
@@ -115,6 +117,7 @@ def _fit_one(
     method: str,
     optimizer: optax.GradientTransformation | None,
 ) -> tuple[Array, Array, Array, Prior, Learned]:
+    chex.assert_rank(units.data.observed, 1)
     valid = passes(all_checks(units, prior))
     for parameter in jax.tree.leaves(hyperprior):
         valid &= ~jnp.isnan(parameter).any()

@@ -3,8 +3,6 @@
 import functools
 from typing import NamedTuple, TypeAlias
 
-import jax
-import jax.numpy as jnp
 import optax
 from jax import Array
 
@@ -74,23 +72,3 @@ def learn(
     Each kind of prior registers its own learner.
     """
     raise NotImplementedError(f"There is no way to fit a {type(prior).__name__}.")
-
-
-def draw_index(key: Array, weights: Array) -> Array:
-    """Choose a component of a mixture. Differentiating through the choice is an error."""
-    total = jnp.cumsum(_not_differentiable(weights), axis=-1)
-    level = jax.random.uniform(key, (*weights.shape[:-1], 1), weights.dtype) * total[..., -1:]
-    return jnp.sum(total <= level, axis=-1)
-
-
-@jax.custom_jvp
-def _not_differentiable(weights: Array) -> Array:
-    return weights
-
-
-@_not_differentiable.defjvp
-def _refuse(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    raise ValueError(
-        "Draws from a mixture have no unbiased derivative. Differentiate `mean`, `sd` or "
-        '`quantile`, or sample from a plug-in fit such as method="reml".'
-    )

@@ -2,6 +2,7 @@
 
 from typing import Any, ClassVar, Self
 
+import chex
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
@@ -54,6 +55,7 @@ class LinkedLikelihood(Likelihood):
         cls, model: Model, pair: Pair, columns: Array, observed: Array, rough: tuple[Array, Array]
     ) -> Self:
         """`rough` holds approximate shifts and their weights."""
+        chex.assert_shape([observed, *rough], columns.shape[1:])
         columns = jnp.where(observed, columns, 0) if model.design.basis is not None else columns
         count = jnp.sum(observed, dtype=columns.dtype)
         mean_row = average(columns, observed)

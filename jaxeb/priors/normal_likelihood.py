@@ -2,6 +2,7 @@
 
 from typing import NamedTuple, Self
 
+import chex
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -55,6 +56,8 @@ class NormalLikelihood(Likelihood):
         cls, model: Model, y: Array, variance: Array, columns: Array, count: Array, floor: Array
     ) -> Self:
         """Add the bounds that methods need to the working data."""
+        chex.assert_shape([y, variance], columns.shape[1:])
+        chex.assert_rank([y, count, floor], [1, 0, 0])
         residual_df = count - len(columns)
         widest = jnp.maximum(jnp.max(jnp.where(variance < jnp.inf, variance, 0)), floor)
         # At a peak, Σy²/(A + floor)² ≥ Σw²e² = tr P ≥ df/(A + widest). Solve that for A.

@@ -46,7 +46,7 @@ def moderated_t(
         >>> variances = eb.SampleVariance([0.01, 0.9, 1.1, 0.5, 2.0, 7.0], df=4)
         >>> test = eb.moderated_t([0.5, 3, 0, 1, -1, 2], variances, unscaled_se=0.8)
         >>> print(f"t = {test.t[0]:.2f} on {test.df[0]:.1f} df, where the plain t is 6.25")
-        t = ... on ... df, where the plain t is 6.25
+        t = 2.47 on 5.1 df, where the plain t is 6.25
     """
     if not isinstance(variances, SampleVariance):
         raise ValueError("`variances` must be an `eb.SampleVariance(s2, df=df)`.")
