@@ -25,6 +25,7 @@ SIZES = {
     100: (100, 200),
     1000: (1000, 48),
 }
+COUNT_SIZES = {4: (10, 400), 10: (10, 400), 100: (100, 40), 1000: (1000, 6)}
 rng = np.random.default_rng(0)
 
 
@@ -76,10 +77,10 @@ def covers(theta, data, prior):
     return np.asarray((lower <= theta) & (theta <= upper))
 
 
-def floors(name, observe, truths, settings):
+def floors(name, observe, truths, settings, sizes=SIZES):
     """One row: for each k, the lowest average coverage, and the truth that gave it."""
     cells = []
-    for k, (width, datasets) in SIZES.items():
+    for k, (width, datasets) in sizes.items():
         where, found = np.arange(width) < k, []
         for truth, draw in truths.items():
             for setting in settings:
@@ -100,14 +101,14 @@ def winners(name, prior):
 
 if __name__ == "__main__":
     parts, names = sys.argv[1:2] or ["normal", "counts", "winners"], sys.argv[2:] or list(PRIORS)
-    print("| k |", " | ".join(map(str, SIZES)), "|")
+    print(f"Columns: k = {list(SIZES)} for normal data, and {list(COUNT_SIZES)} for the others.")
     for name in names:
         if "normal" in parts:
             floors(name, normal, EFFECTS, (1.0, 4.0))
         if "counts" in parts and PRIORS[name].on_grid:
-            floors(name, poisson, RATIOS, (0.3, 3, 300))
-            floors(name, binomial, RATIOS, (5, 100))
-            floors(name, variance, RATIOS, (3, 30))
+            floors(name, poisson, RATIOS, (0.3, 3, 300), COUNT_SIZES)
+            floors(name, binomial, RATIOS, (5, 100), COUNT_SIZES)
+            floors(name, variance, RATIOS, (3, 30), COUNT_SIZES)
     if "winners" in parts:
         print("\nThe 100 largest y/se\n| k | 1,000 | 10,000 | 100,000 |")
         for name in names:

@@ -1,5 +1,6 @@
 """The rules that choose a mixture prior's grid and bandwidth from one dataset's cleaned units."""
 
+import math
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -46,7 +47,18 @@ class Rough(NamedTuple):
             near = jnp.abs(estimate - centre) < slack
             pulled = jnp.where(near, centre, estimate - jnp.sign(estimate - centre) * slack)
             estimate = jnp.where(used, pulled, 0)
-        return cls(estimate, se, used, count, typical)
+        rough = cls(estimate, se, used, count, typical)
+        for side, end in ((1, units.data.link.lowest), (-1, units.data.link.highest)):
+            if math.isfinite(end):
+                rough = rough._bounded(units.data.raw == end, side)
+        return rough
+
+    def _bounded(self, at_end: Array, side: int) -> "Rough":
+        """A count of 0 on little exposure is no reason to extend the grid to high rates."""
+        tightest = self.extreme(self.estimate, -side)
+        limit = self.extreme(jnp.where(at_end, tightest, self.estimate), side)
+        past = self.used & (side * (self.estimate - limit) > 0)
+        return self._replace(estimate=jnp.where(past, limit, self.estimate))
 
     def extreme(self, values: Array, side: int) -> Array:
         """The used units' smallest value for side −1, and largest for +1; 0 if there are none."""
