@@ -1,7 +1,7 @@
 """How each family of mixture priors finds its maximum. Not differentiable."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +18,7 @@ from jaxeb.priors.log_spline import LogSplinePrior
 from jaxeb.priors.mixture import FreeWeights, MixturePrior
 from jaxeb.priors.point_normal import PointNormalPrior
 
-Optimizer = optax.GradientTransformation | None
+Optimizer: TypeAlias = optax.GradientTransformation | None
 
 _MEAN_STEPS = 100
 

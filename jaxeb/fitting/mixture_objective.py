@@ -12,7 +12,7 @@ from jax.scipy.special import ndtri
 from jaxeb.core.pytree import Pytree, static
 from jaxeb.fitting.learned import Intervals
 from jaxeb.numerics.blocks import map_blocks, split
-from jaxeb.numerics.linalg import diagonal, inner_products
+from jaxeb.numerics.linalg import diagonal, inner_products, inverse_cholesky
 from jaxeb.priors.kernels import combine
 from jaxeb.priors.mixture import MixturePrior
 from jaxeb.priors.regression import Units
@@ -93,8 +93,9 @@ class Coordinates(Pytree):
             weights = (upper == 1).astype(x.dtype)
             information += (1 + jnp.sum(used)) * np.outer(weights, weights)
         size = lax.stop_gradient(jnp.sqrt(diagonal(information)))
-        ridge = 8 * jnp.finfo(x.dtype).eps * jnp.eye(len(x), dtype=x.dtype)
-        sd = jnp.sqrt(diagonal(jnp.linalg.inv(information / size / size[:, None] + ridge))) / size
+        ridge = 2 * len(x) * jnp.finfo(x.dtype).eps * jnp.eye(len(x), dtype=x.dtype)
+        root = inverse_cholesky(information / size / size[:, None] + ridge)
+        sd = jnp.linalg.norm(root, axis=0) / size
         margin = jnp.where(pooled, -ndtri(tail) * sd, jnp.inf)
         columns = [self.fields(jnp.clip(end, lower, upper)) for end in (x - margin, x + margin)]
         return {name: (v, columns[0][name], columns[1][name]) for name, v in self.fields(x).items()}

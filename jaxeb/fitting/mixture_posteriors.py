@@ -34,7 +34,7 @@ class MixturePosteriors(Distribution):
 
         def on_block(block: tuple[Any, ...]) -> Any:
             table = self.kernels.table(block[0])
-            if self.centre_error is not None:
+            if self.centre_error is not None and table.variances is not None:
                 variances = table.variances + table.on_prior**2 * self.centre_error
                 table = table._replace(variances=variances)
             return function(combine(self.weights, table.log_likelihood)[0], table, *block[1:])
@@ -55,7 +55,7 @@ class MixturePosteriors(Distribution):
         data, unit = self.units.data, self.kernels.unit
 
         def moments(shares: Array, table: Table) -> tuple[Array, Array]:
-            if table.nodes is not None:
+            if table.nodes is not None and table.masses is not None:
                 theta, shares = table.nodes, shares * table.masses
             elif table.variances is None:
                 theta = table.points

@@ -106,7 +106,7 @@ class LearnedMixture(Learned):
 
     def posterior(self, units: Units) -> MixturePosteriors:
         posteriors = self._at_peak(units)
-        if "mean" not in self.coordinates.prior.unknown:
+        if self.location_error is None or self.prior.on_grid:
             return posteriors
         # A point mass at an estimated mean would claim to know the sign of every null effect.
         return posteriors._replace(centre_error=self.prior.movers() * self.location_error)

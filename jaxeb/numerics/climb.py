@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
-from jaxeb.numerics.linalg import diagonal, matmul
+from jaxeb.numerics.linalg import diagonal, inverse_cholesky, matmul
 
 _NEWTON_STEPS = 200
 _OTHER_STEPS = 5000
@@ -59,7 +59,9 @@ def climb(
 ) -> tuple[Array, Array]:
     """A local maximum of `value`, which should be of order 1, and whether it was reached.
 
-    Not differentiable. With `skip`, `start` is returned. If `value` adds an `origin` to x, say so,
+    Not differentiable; under `vmap`, call it through `one_at_a_time`.
+
+    With `skip`, `start` is returned. If `value` adds an `origin` to x, say so,
     because that limits how finely x can be resolved.
     """
     steps = _NEWTON_STEPS if optimizer is None else _OTHER_STEPS
@@ -122,4 +124,7 @@ def _implicit_maximum_jvp(
     hessian = jnp.where(free & free[:, None], jax.hessian(value)(x, inputs), 0)
     curvature, scale = _restricted(-hessian, free)
     _, push = jax.jvp(lambda inputs: jax.grad(value)(x, inputs), (inputs,), (tangents[1],))
-    return x, scale * matmul(jnp.linalg.inv(curvature), scale * jnp.where(free, push, 0))
+    # Not LAPACK's factor: on jaxlib 0.10, two of its batched calls at once can deadlock.
+    rounding = jnp.finfo(x.dtype).eps * jnp.sum(free, dtype=x.dtype)
+    root = inverse_cholesky(curvature + rounding * jnp.eye(len(x), dtype=x.dtype))
+    return x, scale * matmul(root.T, matmul(root, scale * jnp.where(free, push, 0)))

@@ -52,7 +52,7 @@ def active_set(hessian: Array, gradient: Array, w: Array, free: Array, ridge: Ar
         return x, slope, free, (length < 1) | ((length == 1) & wanted), count + 1  # type: ignore[return-value]
 
     start = (w, gradient, free, jnp.array(True), 0)
-    x, slope, *_ = lax.while_loop(lambda s: s[3] & (s[4] < 3 * len(w)), pivot, start)  # type: ignore[arg-type]
+    x, *_ = lax.while_loop(lambda s: s[3] & (s[4] < 3 * len(w)), pivot, start)  # type: ignore[arg-type]
     return x / size
 
 

@@ -128,7 +128,7 @@ class _Problem:
 
         if self.share.size <= 2 * draws:
             root = jnp.sqrt(curvature)
-            return lambda chosen: self._scan(lambda *block: (gram(*block, chosen), None), root)[0]
+            return lambda chosen: self._scan(lambda t, r: (gram(t, r, chosen), None), root)[0]
 
         # Chances in proportion to 1/f give the tails as many draws as the bulk. The draws are
         # systematic, and start elsewhere at each step, so that no error persists.
@@ -164,7 +164,7 @@ class _Problem:
             merit = 4.0 * (w > 0) + 2.0 * peak + 1.0 * (near[2:] | near[:-2])
             merit = merit - gradient / (2 + 2 * jnp.abs(gradient))
             _, chosen = lax.top_k(merit.astype(jnp.float32), _WORKING_SET)
-            parts = (x[chosen] for x in (gradient, w, free))
+            parts = gradient[chosen], w[chosen], free[chosen]
             found = quadratic.active_set(hessian(chosen), *parts, ridge)
             return w.at[chosen].set(found, unique_indices=True)
 
@@ -209,7 +209,7 @@ def mixture_weights(
     """
     problem = _Problem(log_table, items, counts, size, pseudo_count)
 
-    def step(state: tuple[_Point, Array, Array, Array, Array, Array]) -> Any:
+    def step(state: tuple[_Point, Array, Array, Array, Array, Any]) -> Any:
         old, w, ridge, _, first, count = state
         pull, f = problem.evaluate(w)
         inverse = 1 / jnp.maximum(f, problem.floor)

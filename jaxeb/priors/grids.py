@@ -1,11 +1,11 @@
 """The rules that choose a mixture prior's grid and bandwidth from one dataset's cleaned units."""
 
 import math
-from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxeb.core.pytree import Pytree
 from jaxeb.posteriors.links import IDENTITY
 from jaxeb.priors.regression import Units
 
@@ -13,7 +13,7 @@ _MARGIN = 2  # standard errors of grid beyond the extreme units
 _LONGEST_GAP = 6  # standard errors between neighbours, past which the grid jumps
 
 
-class Rough(NamedTuple):
+class Rough(Pytree):
     """The units' approximate estimates less their offsets, on the link scale.
 
     Attributes:

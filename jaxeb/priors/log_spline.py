@@ -78,7 +78,7 @@ class LogSplinePrior(MixturePrior):
             )
         if self.spline_coef is not None and self.spline_coef.shape[-1:] != (basis_size,):
             raise ValueError(
-                f"`spline_coef` has shape {self.spline_coef.shape}, but `basis_size` is {basis_size}."
+                f"`spline_coef` has shape {self.spline_coef.shape}; `basis_size` is {basis_size}."
             )
 
     @property

@@ -115,7 +115,7 @@ class MixturePrior(Prior):
         return self._check(name, jnp.isfinite, "it must be finite.")
 
     def _grid_size(self, grid_name: str, size: Any, default: int, dependent: str) -> int:
-        """Check the grid's shape against `size` and the field that needs it, and return its length."""
+        """The grid's length, checked against `size` and the field that needs a grid."""
         grid, needs_grid = getattr(self, grid_name), getattr(self, dependent) is not None
         if grid is None:
             if needs_grid:

@@ -78,7 +78,7 @@ class NonparametricPrior(FreeWeights):
         """
         theta = as_float("theta", theta, float_type(theta))
         return cls(
-            support=theta, weights=np.ones(theta.shape, theta.dtype) / max(theta.shape[-1:] + (1,))
+            support=theta, weights=np.ones(theta.shape, theta.dtype) / max((*theta.shape[-1:], 1))
         )
 
     def checks(self) -> list[Check]:

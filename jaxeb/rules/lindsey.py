@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array, lax
 from scipy.special import ndtr, ndtri
 
+from jaxeb.numerics.blocks import one_at_a_time
 from jaxeb.numerics.climb import climb, implicit_maximum
 from jaxeb.numerics.linalg import matmul, orthogonalise
 from jaxeb.numerics.splines import natural_spline
@@ -29,6 +30,10 @@ class _Likelihood(NamedTuple):
 
 def _value(coef: Array, inputs: _Likelihood) -> Array:
     return -jax.nn.logsumexp(inputs.log_mass + matmul(inputs.basis.T, coef))
+
+
+def _maximise(inputs: _Likelihood, skip: Array) -> tuple[Array, Array]:
+    return climb(lambda coef: _value(coef, inputs), jnp.zeros_like(inputs.basis[:, 0]), skip=skip)
 
 
 def log_ratio_derivatives(
@@ -68,8 +73,7 @@ def log_ratio_derivatives(
     basis = matmul(transform, rows)
     log_mass += matmul(basis.T, start)
     inputs = _Likelihood(basis, log_mass - lax.stop_gradient(jnp.max(log_mass)))
-    constant = lax.stop_gradient(inputs)
-    coef, converged = climb(lambda c: _value(c, constant), jnp.zeros_like(start), skip=~enough)
+    coef, converged = one_at_a_time(_maximise, lax.stop_gradient(inputs), ~enough)
     coef = start + implicit_maximum(_value, coef, inputs, jnp.full(coef.shape, enough))
     slope, bend = (matmul(d[:, -k:].T, matmul(transform.T, coef)) / length for d in (slopes, bends))
     return (slope, bend / length), enough, converged

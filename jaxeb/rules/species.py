@@ -129,7 +129,7 @@ def _series(frequencies: Array, t: Array) -> tuple[Array, Array, Array]:
     logs = jnp.log(jnp.maximum(_sample_size(frequencies), 1) * past**2 / (past - 1))
     cut = jnp.clip(jnp.ceil(logs / math.log(9)), 1, _TERMS).astype(jnp.int32)
 
-    # tʲ P(L ≥ j) = (tq)ʲ Σᵢ C(cut, i) qⁱ⁻ʲ (1 − q)^(cut − i) over i ≥ j, and none of that overflows.
+    # tʲ P(L ≥ j) = (tq)ʲ Σᵢ C(cut, i) qⁱ⁻ʲ (1 − q)^(cut − i) over i ≥ j, which never overflows.
     q, order = 2 / (past + 2), np.arange(1, _TERMS + 1)[:, None]
     terms = jnp.asarray(_BINOMIALS, dtype)[cut].T[1:] * (1 - q) ** jnp.maximum(
         cut - order, 0
