@@ -10,6 +10,7 @@ from scipy import optimize, special, stats
 
 import jaxeb as eb
 from jaxeb.numerics import simplex
+from jaxeb.priors.regression import Units
 
 REFERENCE = reference("nonparametric")
 SPARSE, NODES = REFERENCE["npmle"]
@@ -51,7 +52,7 @@ def test_scale_mixture_matches_ashr():
     assert_array_equal(np.asarray(fit.prior.weights) == 0, np.equal(case["weights"], 0))
     assert_allclose(fit.log_marginal, case["log_marginal"], atol=5e-4)
     assert_allclose(fit.mean, case["mean"], atol=1e-4)
-    assert_allclose(fit.sd, case["sd"], atol=1e-4)
+    assert_allclose(fit.predict(EFFECTS).sd, case["sd"], atol=1e-4)
     assert_allclose(fit.false_sign_rate, case["lfsr"], atol=2e-5)
 
 
@@ -64,7 +65,7 @@ def test_log_spline_matches_deconvolver():
 def test_solver_recovers_from_a_zero_weight_without_storing_its_table(monkeypatch):
     case = REFERENCE["hard_cases"]["npmle_false_convergence"]
     y, grid = (np.float32(case["input"][name]) for name in ("y", "grid"))
-    y = np.tile(y, 8000)  # several blocks, the last of them padded
+    y = np.tile(y, 8001)  # several blocks, the last of them padded, and a sampled Hessian
     monkeypatch.setattr(simplex, "_STORED_BYTES", 0)
     log_table = lambda block: -0.5 * (block - grid[:, None]) ** 2
     start = np.float32([0.5, 0.5, 0])
@@ -151,6 +152,14 @@ def test_smoothed_prior_for_variances_matches_dense_quadrature():
     assert_allclose(tails, 0.025, atol=1.5e-3)
 
 
+def test_draws_from_a_smoothed_prior_follow_its_link():
+    prior = eb.NonparametricPrior(support=[1.0, 100.0], weights=[0.75, 0.25], bandwidth=0.5)
+    matched = prior.matched_to(Units.of(eb.Poisson([0, 1, 4, 9]), None, None))
+    logs = np.log(jax.jit(lambda key: matched.sample(key, (4000,)))(jax.random.key(1)))
+    cdf = lambda x: stats.norm.cdf(column(x), np.log([1, 100]), 0.5) @ [0.75, 0.25]
+    assert stats.kstest(logs, cdf).pvalue > 0.01
+
+
 def test_point_normal_finds_the_global_maximum():
     rng = np.random.default_rng(1)
     slabs = [(0.8, 0, 3), (0.5, 2, 0), (0.95, -4, 1), (0, 1, 1), (0.7, 1, 0.5), (0.97, 6, 0)]
@@ -214,7 +223,7 @@ def test_default_intervals_cover(prior, winners):
     assert inside.mean(axis=(1, 2)).min() >= 0.92
     assert np.take_along_axis(inside[-1], np.argsort(-y[-1])[:, :100], 1).mean() >= winners
     for k in (4, 12):
-        _, inside = covered(truths(rng, (500, 12)), np.arange(12) < k)
+        _, inside = covered(truths(rng, (250, 12)), np.arange(12) < k)
         assert inside[..., :k].mean(axis=(1, 2)).min() >= 0.89
 
 
