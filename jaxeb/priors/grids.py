@@ -88,7 +88,10 @@ def scale_grid(rough: Rough, centre: Array, size: int) -> Array:
     reach = rough.extreme(jnp.abs(rough.estimate - centre) - rough.se, 1)
     widest = 2 * jnp.maximum(reach, 2 * rough.typical_se)
     steps = jnp.linspace(0, 1, size - 1, dtype=finest.dtype)
-    return jnp.pad(finest * jnp.exp(steps * jnp.log(widest / finest)), (1, 0))
+    # A wild outlier spreads the last few scales, and leaves the others close together.
+    span = jnp.log(widest / finest)
+    even = jnp.minimum(span, 0.5 * (size - 2))
+    return jnp.pad(finest * jnp.exp(even * steps + (span - even) * steps**6), (1, 0))
 
 
 def ordered(rough: Rough) -> Array:
