@@ -65,7 +65,7 @@ def test_log_spline_matches_deconvolver():
 def test_solver_recovers_from_a_zero_weight_without_storing_its_table(monkeypatch):
     case = REFERENCE["hard_cases"]["npmle_false_convergence"]
     y, grid = (np.float32(case["input"][name]) for name in ("y", "grid"))
-    y = np.tile(y, 8001)  # several blocks, the last of them padded, and a sampled Hessian
+    y = np.tile(y, 8001)  # several blocks, the last of them padded
     monkeypatch.setattr(simplex, "_STORED_BYTES", 0)
     log_table = lambda block: -0.5 * (block - grid[:, None]) ** 2
     start = np.float32([0.5, 0.5, 0])
@@ -75,6 +75,21 @@ def test_solver_recovers_from_a_zero_weight_without_storing_its_table(monkeypatc
     assert solution.converged
     assert_allclose(solution.weights, case["right"]["weights"], atol=1e-5)
     assert solution.weights[1] == 0
+
+
+def test_solver_meets_its_gap_with_a_sampled_hessian():
+    rng = np.random.default_rng(5)
+
+    @jax.jit
+    def solve(y, grid):
+        log_table = lambda block: -0.5 * (block - grid[:, None]) ** 2
+        return simplex.mixture_weights(log_table, y, y * 0 + 1, len(grid), None)
+
+    for theta in (rng.standard_t(3, 40_000), rng.normal(0, 30, 40_000)):
+        y = rng.normal(theta).astype("float32")
+        grid = np.linspace(y.min(), y.max(), 120, dtype="float32")
+        table = np.exp(-0.5 * (column(y) - grid) ** 2)
+        assert likelihood_and_gap(table, solve(y, grid).weights)[1] < 2e-5
 
 
 def test_members_match_a_direct_calculation():

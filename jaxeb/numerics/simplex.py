@@ -42,6 +42,13 @@ class _Point(NamedTuple):
     pull: Array
 
 
+def _contract(table: Array, vector: Array, axis: int) -> Array:
+    """A matrix product on jaxlib 0.10, and a sum on later ones: each is far faster there."""
+    if jax.__version_info__ < (0, 11):
+        return jnp.matmul(*((table, vector) if axis else (vector, table)), precision="highest")
+    return jnp.sum(table * jnp.expand_dims(vector, 1 - axis), axis=axis)
+
+
 class _Problem:
     """Below cᵢ/2 the logarithm continues as a parabola. That makes any w legal, and leaves the
     solution alone, because there fᵢ ≥ cᵢ when each item's largest likelihood is 1.
@@ -89,10 +96,9 @@ class _Problem:
 
     def evaluate(self, w: Array) -> tuple[Array, Array]:
         def visit(table: Array, share: Array) -> tuple[Array, Array]:
-            # On jaxlib 0.12 these sums are several times faster than matrix products.
-            f = jnp.sum(w[:, None] * table, axis=0)
+            f = _contract(table, w, 0)
             floored = jnp.maximum(f, self.floor)
-            return jnp.sum(table * (share * (2 - f / floored) / floored), axis=1), f
+            return _contract(table, share * (2 - f / floored) / floored, 1), f
 
         return self._scan(visit, self.share)
 
@@ -126,7 +132,7 @@ class _Problem:
             rows = root * (table if chosen is None else table.at[chosen].get(mode="clip"))
             return jnp.matmul(rows, rows.T, precision="highest")
 
-        if self.share.size <= 2 * draws:
+        if self.share.size <= 8 * draws or self.size <= _WORKING_SET:
             root = jnp.sqrt(curvature)
             return lambda chosen: self._scan(lambda t, r: (gram(t, r, chosen), None), root)[0]
 
