@@ -42,6 +42,13 @@ class _Point(NamedTuple):
     pull: Array
 
 
+def _contract(table: Array, vector: Array, axis: int) -> Array:
+    """A matrix product on jaxlib 0.10, and a sum on later ones: each is far faster there."""
+    if jax.__version_info__ < (0, 11):
+        return jnp.matmul(*((table, vector) if axis else (vector, table)), precision="highest")
+    return jnp.sum(table * jnp.expand_dims(vector, 1 - axis), axis=axis)
+
+
 class _Problem:
     """Below cᵢ/2 the logarithm continues as a parabola. That makes any w legal, and leaves the
     solution alone, because there fᵢ ≥ cᵢ when each item's largest likelihood is 1.
@@ -89,10 +96,9 @@ class _Problem:
 
     def evaluate(self, w: Array) -> tuple[Array, Array]:
         def visit(table: Array, share: Array) -> tuple[Array, Array]:
-            # On jaxlib 0.12 these sums are several times faster than matrix products.
-            f = jnp.sum(w[:, None] * table, axis=0)
+            f = _contract(table, w, 0)
             floored = jnp.maximum(f, self.floor)
-            return jnp.sum(table * (share * (2 - f / floored) / floored), axis=1), f
+            return _contract(table, share * (2 - f / floored) / floored, 1), f
 
         return self._scan(visit, self.share)
 
@@ -126,9 +132,9 @@ class _Problem:
             rows = root * (table if chosen is None else table.at[chosen].get(mode="clip"))
             return jnp.matmul(rows, rows.T, precision="highest")
 
-        if self.share.size <= 2 * draws:
+        if self.share.size <= 8 * draws or self.size <= _WORKING_SET:
             root = jnp.sqrt(curvature)
-            return lambda chosen: self._scan(lambda *block: (gram(*block, chosen), None), root)[0]
+            return lambda chosen: self._scan(lambda t, r: (gram(t, r, chosen), None), root)[0]
 
         # Chances in proportion to 1/f give the tails as many draws as the bulk. The draws are
         # systematic, and start elsewhere at each step, so that no error persists.
@@ -164,7 +170,7 @@ class _Problem:
             merit = 4.0 * (w > 0) + 2.0 * peak + 1.0 * (near[2:] | near[:-2])
             merit = merit - gradient / (2 + 2 * jnp.abs(gradient))
             _, chosen = lax.top_k(merit.astype(jnp.float32), _WORKING_SET)
-            parts = (x[chosen] for x in (gradient, w, free))
+            parts = gradient[chosen], w[chosen], free[chosen]
             found = quadratic.active_set(hessian(chosen), *parts, ridge)
             return w.at[chosen].set(found, unique_indices=True)
 
@@ -209,7 +215,7 @@ def mixture_weights(
     """
     problem = _Problem(log_table, items, counts, size, pseudo_count)
 
-    def step(state: tuple[_Point, Array, Array, Array, Array, Array]) -> Any:
+    def step(state: tuple[_Point, Array, Array, Array, Array, Any]) -> Any:
         old, w, ridge, _, first, count = state
         pull, f = problem.evaluate(w)
         inverse = 1 / jnp.maximum(f, problem.floor)

@@ -1,10 +1,11 @@
 """The rules that choose a mixture prior's grid and bandwidth from one dataset's cleaned units."""
 
-from typing import NamedTuple
+import math
 
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxeb.core.pytree import Pytree
 from jaxeb.posteriors.links import IDENTITY
 from jaxeb.priors.regression import Units
 
@@ -12,7 +13,7 @@ _MARGIN = 2  # standard errors of grid beyond the extreme units
 _LONGEST_GAP = 6  # standard errors between neighbours, past which the grid jumps
 
 
-class Rough(NamedTuple):
+class Rough(Pytree):
     """The units' approximate estimates less their offsets, on the link scale.
 
     Attributes:
@@ -46,7 +47,18 @@ class Rough(NamedTuple):
             near = jnp.abs(estimate - centre) < slack
             pulled = jnp.where(near, centre, estimate - jnp.sign(estimate - centre) * slack)
             estimate = jnp.where(used, pulled, 0)
-        return cls(estimate, se, used, count, typical)
+        rough = cls(estimate, se, used, count, typical)
+        for side, end in ((1, units.data.link.lowest), (-1, units.data.link.highest)):
+            if math.isfinite(end):
+                rough = rough._bounded(units.data.raw == end, side)
+        return rough
+
+    def _bounded(self, at_end: Array, side: int) -> "Rough":
+        """A count of 0 on little exposure is no reason to extend the grid to high rates."""
+        tightest = self.extreme(self.estimate, -side)
+        limit = self.extreme(jnp.where(at_end, tightest, self.estimate), side)
+        past = self.used & (side * (self.estimate - limit) > 0)
+        return self._replace(estimate=jnp.where(past, limit, self.estimate))
 
     def extreme(self, values: Array, side: int) -> Array:
         """The used units' smallest value for side −1, and largest for +1; 0 if there are none."""
@@ -76,7 +88,10 @@ def scale_grid(rough: Rough, centre: Array, size: int) -> Array:
     reach = rough.extreme(jnp.abs(rough.estimate - centre) - rough.se, 1)
     widest = 2 * jnp.maximum(reach, 2 * rough.typical_se)
     steps = jnp.linspace(0, 1, size - 1, dtype=finest.dtype)
-    return jnp.pad(finest * jnp.exp(steps * jnp.log(widest / finest)), (1, 0))
+    # A wild outlier spreads the last few scales, and leaves the others close together.
+    span = jnp.log(widest / finest)
+    even = jnp.minimum(span, 0.5 * (size - 2))
+    return jnp.pad(finest * jnp.exp(even * steps + (span - even) * steps**6), (1, 0))
 
 
 def ordered(rough: Rough) -> Array:
