@@ -44,7 +44,7 @@ def in_r(script, a, b):
 
 
 def assert_as_good(ours, theirs):
-    """Our maxima are never lower, and are usually the same. The peers struggle near dispersion 0."""
+    """Our maxima are never lower, and usually the same. The peers struggle near dispersion 0."""
     gain = np.asarray(ours[: len(theirs)]) - theirs
     assert np.nanmin(gain) > -0.02
     assert np.nanmedian(np.abs(gain)) < 1e-3

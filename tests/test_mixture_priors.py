@@ -201,7 +201,7 @@ def test_point_normal_finds_the_global_maximum():
 def test_another_optimizer_finds_the_same_peak_and_limits_match_the_binomial():
     y = np.repeat([0.0, 30.0], [70, 30])  # so far apart that the null weight is a proportion
     prior = eb.PointNormalPrior(mean=30.0, variance=1.0)
-    fit = eb.fit(eb.Normal(y, se=1.0), prior, method="ml", optimizer=optax.sgd(0.05))
+    fit = eb.fit(eb.Normal(y, se=1.0), prior, method="ml", optimizer=optax.lbfgs())
     margin = 1.959964 / np.sqrt(100 / 0.21 + 12)
     assert_allclose(
         fit.hyperparameters()["null_weight"], 0.7 + np.array([0, -margin, margin]), 1e-4

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
+from jaxeb.numerics.factors import eigh
 from jaxeb.numerics.linalg import diagonal, inverse_cholesky, matmul
 
 _NEWTON_STEPS = 200
@@ -59,12 +60,13 @@ def climb(
 ) -> tuple[Array, Array]:
     """A local maximum of `value`, which should be of order 1, and whether it was reached.
 
-    Not differentiable; under `vmap`, call it through `one_at_a_time`.
+    Not differentiable.
 
     With `skip`, `start` is returned. If `value` adds an `origin` to x, say so,
     because that limits how finely x can be resolved.
     """
     steps = _NEWTON_STEPS if optimizer is None else _OTHER_STEPS
+    own = optimizer is None
     optimizer = optax.with_extra_args_support(optimizer or searching_newton())
     eps = jnp.finfo(start.dtype).eps
     loss = lambda x: -value(x)
@@ -81,7 +83,7 @@ def climb(
         gradient = jnp.where(held, 0, gradient)
         curvature, scale = _restricted(curvature, ~held)
         # Where the function is not concave, the curvatures' sizes still give a way up.
-        sizes, axes = jnp.linalg.eigh(curvature)
+        sizes, axes = eigh(curvature)
         sizes = jnp.maximum(jnp.abs(sizes), eps**0.75)
         newton = -scale * matmul(axes, matmul(axes.T, scale * gradient) / sizes)
         update, optimizer_state = optimizer.update(
@@ -91,7 +93,7 @@ def climb(
             value=level,
             grad=gradient,
             value_fn=lambda x: loss(jnp.clip(x, *bounds)),
-            newton=newton,
+            **({"newton": newton} if own else {}),  # line searches refuse unknown arguments
         )
         promised = -jnp.sum(newton * gradient)
         arrived = jnp.abs(promised) < eps**1.4

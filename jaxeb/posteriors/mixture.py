@@ -9,12 +9,18 @@ from jax import Array, lax
 from jax.scipy.special import ndtri
 
 from jaxeb.core.arrays import Shape
+from jaxeb.core.functions import without_derivative
 from jaxeb.core.pytree import Pytree
 from jaxeb.numerics.implicit import implicit_root
 from jaxeb.numerics.loops import read_row, select, sum_first
 from jaxeb.numerics.roots import find_root
 from jaxeb.numerics.special import safe_sqrt
 from jaxeb.posteriors.base import Component, Distribution
+
+_BIASED = (
+    "Draws from a mixture have no unbiased derivative. Differentiate `mean`, `sd` or "
+    '`quantile`, or sample from a conjugate plug-in fit such as method="reml".'
+)
 
 
 class Family(Pytree):
@@ -156,21 +162,8 @@ def draw_index(key: Array, weights: Array, shape: Shape = ()) -> Array:
 
     Differentiating through the choice is an error.
     """
-    total = jnp.cumsum(_not_differentiable(weights), axis=0)
+    total = jnp.cumsum(without_derivative(_BIASED, weights), axis=0)
     level = jax.random.uniform(key, shape or weights.shape[1:], weights.dtype) * total[-1]
     if total.ndim == 1 and shape:
         return jnp.searchsorted(total, level, side="right")
     return jnp.sum(total <= level, axis=0)
-
-
-@jax.custom_jvp
-def _not_differentiable(weights: Array) -> Array:
-    return weights
-
-
-@_not_differentiable.defjvp
-def _refuse(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    raise ValueError(
-        "Draws from a mixture have no unbiased derivative. Differentiate `mean`, `sd` or "
-        '`quantile`, or sample from a conjugate plug-in fit such as method="reml".'
-    )

@@ -54,7 +54,8 @@ class LinkedPrior(ConjugatePrior):
             units.covariates is None and units.offset is None
         ):
             return prior
-        return prior._replace(_lost=model.user_coefficients(coef)[0] - prior.design().intercept)
+        kept = LINKS[self.domain].clipped(prior.given[self.centre_name])
+        return prior._replace(_lost=model.user_coefficients(coef)[0] - kept)
 
     def checks(self) -> list[Check]:
         checks, centre = super().checks(), getattr(self, self.centre_name)
