@@ -71,8 +71,10 @@ def worst_coverage(design, k):
         fit = eb.fit(data, prior, covariates=x).predict(
             few, covariates=x if x is None else x[checked]
         )
-        lower, upper = np.array(fit.interval())
-        covered = (lower <= theta[:, checked]) & (theta[:, checked] <= upper)
+        # θ is in the interval if neither tail beyond it is under 2.5%, or that limit was widened.
+        below = np.asarray(fit.cdf(theta[:, checked]))
+        lower, upper = np.array(few.widen(np.ones_like(below), np.zeros_like(below)))
+        covered = ((below >= 0.025) | (lower == 0)) & ((below <= 0.975) | (upper == 1))
         worst = min(worst, covered.mean(axis=0).min())
     return worst
 

@@ -30,7 +30,8 @@ def contours(function: Callable[[Array], Array], peak: Array, falls: tuple[float
 
     def bisect(state: tuple[Array, Array]) -> tuple[Array, Array]:
         log_distance, step = state
-        above = jax.vmap(function)(peak + sides * jnp.exp(log_distance)) > level
+        values = jax.vmap(function)(peak + sides * jnp.exp(log_distance))
+        above = (values > level) & (values < jnp.inf)  # far out, a density may overflow either way
         return log_distance + jnp.where(above, step, -step), step / 2
 
     start = (jnp.zeros_like(level), jnp.asarray(_LOG_DISTANCE / 2, peak.dtype))

@@ -34,7 +34,7 @@ class Joint(Pytree):
         """The log joint density. Where a user's density is undefined it counts as 0."""
         value = jnp.where(self.data.observed, self.data.log_density(self.data.link.inverse(z)), 0)
         value += self.log_prior(z)
-        return jnp.where(jnp.isnan(value), -jnp.inf, value)
+        return jnp.where(value < jnp.inf, value, -jnp.inf)
 
 
 class Integrator(Pytree):
