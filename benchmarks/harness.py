@@ -43,5 +43,6 @@ def header(title: str) -> None:
 
 def row(job: str, ours: Timing, peer_seconds: float) -> None:
     """One line of the table."""
-    times = f"{ours.steady * 1e3:.3g} ms | {ours.first:.1f} s | {peer_seconds * 1e3:,.0f} ms"
+    milliseconds = float(f"{ours.steady * 1e3:.3g}")
+    times = f"{milliseconds:,g} ms | {ours.first:.1f} s | {peer_seconds * 1e3:,.0f} ms"
     print(f"| {job} | {times} | {peer_seconds / ours.steady:.1f} |", flush=True)

@@ -72,9 +72,9 @@ def in_blocks(formula, y, se):
     return result
 
 
-def memory_floor(y, se):
-    """Read both inputs and write a fresh result on two cores, with the least arithmetic."""
-    result, halves = np.empty_like(y), (slice(len(y) // 2), slice(len(y) // 2, None))
+def memory_floor(y, se, result):
+    """Read both inputs and write into a given array on two cores, with the least arithmetic."""
+    halves = slice(len(y) // 2), slice(len(y) // 2, None)
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(lambda rows: np.add(y[rows], se[rows], out=result[rows]), halves))
     return result
@@ -84,7 +84,7 @@ def closed_forms(rng):
     header(f"The closed-form rules on {DATASETS:,} datasets of {K}, float32")
     se = rng.random((DATASETS, K), np.float32) + 0.5
     y = 1.5 * rng.standard_normal((DATASETS, K), np.float32)
-    data, floor = eb.Normal(y, se=se), measure(partial(memory_floor, y, se), 0.5).steady
+    data, floor = eb.Normal(y, se=se), measure(partial(memory_floor, y, se, y.copy()), 0.5).steady
     for formula in (james_stein, hudson_berger, morris_minimax):
         ours = measure(partial(getattr(eb, formula.__name__), data), 0.7)
         whole = measure(partial(formula, y, se), 0.3)
