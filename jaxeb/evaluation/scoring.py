@@ -13,7 +13,7 @@ from jaxeb.core.functions import Function, without_derivative
 from jaxeb.core.pytree import Pytree
 from jaxeb.core.status import Status
 from jaxeb.evaluation.tally import Tally
-from jaxeb.evaluation.truths import Target, Truth, per_theta
+from jaxeb.evaluation.truths import Target, Truth
 from jaxeb.observations.base import Observation
 
 _SELECTED = (
@@ -88,7 +88,7 @@ class Experiment(Pytree):
     def _score(
         self, answer: Any, data: Observation, target: Target
     ) -> tuple[dict[str, Array], Array]:
-        observed = per_theta(data.observed, data)
+        observed = data.per_theta(data.observed)
         scored = lambda x: jnp.where(observed, x, 0)
         mean, variance = target.moments()
         estimate = estimates_in(answer, data)

@@ -94,7 +94,7 @@ class Fixed(Truth):
     def draw(
         self, key: Array, design: Observation, common: Any
     ) -> tuple[Observation, Target, Array]:
-        theta = jnp.where(per_theta(design.observed, design), self.theta, 0.5)
+        theta = jnp.where(design.per_theta(design.observed), self.theta, 0.5)
         if _is_discrete(design):
             theta, design = without_derivative(_DISCRETE, (theta, design))
         data = _with_values(design, design.only(design.observed).redrawn(key, theta)._first)
@@ -213,11 +213,6 @@ def spread_over(design: Observation, sweep: Shape) -> Observation:
     return jax.tree.map(lambda x: jnp.broadcast_to(x, sweep + x.shape[batch_ndim:]), design)
 
 
-def per_theta(flags: Array, design: Observation) -> Array:
-    """Flags for the units, with axes added to broadcast against θ."""
-    return flags.reshape(flags.shape + (1,) * design.event_ndim)
-
-
 def _theta_shape(design: Observation) -> Shape:
     return design._first.shape[len(design.shape) - 1 :]
 
@@ -233,7 +228,7 @@ def _with_values(design: Observation, values: Array) -> Observation:
     """Unobserved units get 0, so that no rule can learn their θ, and no NaN to reach a gradient."""
     keep_unless_nan = lambda own, harmless: jnp.where(jnp.isnan(own), harmless, own)
     cleaned = design.only(design.observed)._replace(_mask=design._mask)
-    values = jnp.where(per_theta(design.observed, design), values, 0)
+    values = jnp.where(design.per_theta(design.observed), values, 0)
     return jax.tree.map(keep_unless_nan, design, cleaned)._replace(**{design._first_name: values})
 
 
@@ -241,7 +236,7 @@ def _theta_checks(theta: Array, design: Observation) -> list[Check]:
     low, high, message = _RANGES[design.domain]
     theta = jnp.broadcast_to(theta, jnp.broadcast_shapes(theta.shape, design._first.shape))
     ok = jnp.isfinite(theta) & (theta >= low) & (theta <= high)
-    check = Check("truth", ok | ~per_theta(design.observed, design), message, theta)
+    check = Check("truth", ok | ~design.per_theta(design.observed), message, theta)
     return [check, *_precision_checks(jnp.abs(theta), design)]
 
 

@@ -49,9 +49,8 @@ class _Grid(NamedTuple):
 
 def capacity(posterior: SpreadPosterior, units: int) -> int:
     """The most nodes that a dataset may use. Most need half as many, or fewer."""
-    nodes = max(
-        posterior.likelihood.nodes_needed, min(units, 192)
-    )  # a larger table costs little beside many units
+    # A larger table costs little beside many units.
+    nodes = max(posterior.likelihood.nodes_needed, min(units, 192))
     nodes *= posterior.likelihood.floor.dtype.itemsize // 4
     return nodes if posterior.hyperprior is None else 2 * nodes
 

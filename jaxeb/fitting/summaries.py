@@ -28,15 +28,11 @@ class Dataset(Pytree):
     def _clean(self) -> Units:
         return self.units.cleaned(self.valid)
 
-    def _per_unit(self, flags: Array) -> Array:
-        return flags.reshape(flags.shape + (1,) * self.units.data.event_ndim)
-
     def _choose(self, pooled: Any, raw: Any, unknown: Any, either: Any) -> Any:
         """Each unit's posterior if it has one; if not, its raw estimate; failing that, nothing."""
-        has_prior = self._per_unit(self.learned.pooled & self.units.located)
-        return either(
-            has_prior, pooled, either(self._per_unit(self._clean.data.observed), raw, unknown)
-        )
+        data = self._clean.data
+        has_prior = data.per_theta(self.learned.pooled & self.units.located)
+        return either(has_prior, pooled, either(data.per_theta(data.observed), raw, unknown))
 
     def _posterior(self) -> Distribution:
         units, learned = self._clean, self.learned

@@ -161,6 +161,10 @@ class Observation(Pytree):
                 "estimated. Units go along the last axis, so flatten a column with `y[..., 0]`."
             )
 
+    def per_theta(self, flags: Array) -> Array:
+        """Flags for the units, with axes added to broadcast against θ."""
+        return flags.reshape(flags.shape + (1,) * self.event_ndim)
+
     def only(self, keep: Array) -> Self:
         """A copy masked to `keep`, with harmless values in the other units."""
         event_axes = lambda x: tuple(range(keep.ndim, x.ndim))

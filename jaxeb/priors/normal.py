@@ -1,6 +1,5 @@
 """The normal prior, and the posteriors that it gives normal data."""
 
-import math
 from typing import ClassVar
 
 import jax
@@ -10,6 +9,7 @@ from jax import Array, lax
 from jaxeb.core.arrays import ArrayLike, Shape
 from jaxeb.numerics.linalg import matmul
 from jaxeb.numerics.special import safe_sqrt, shares
+from jaxeb.numerics.stirling import HALF_LOG_TWO_PI
 from jaxeb.observations.base import Observation
 from jaxeb.observations.normal import Normal
 from jaxeb.posteriors.base import Affine, Distribution
@@ -129,7 +129,7 @@ class NormalModel(Model):
         ratio = self.scale / unit
         sd = unit * jnp.sqrt((data.se / unit) ** 2 + node.spread * ratio * ratio)
         z = (data.y - self.centre(units, node)) / sd
-        return -0.5 * z * z - jnp.log(sd) - 0.5 * math.log(2 * math.pi)
+        return -0.5 * z * z - jnp.log(sd) - HALF_LOG_TWO_PI
 
 
 class NormalPosteriors(Posteriors):
