@@ -3,6 +3,7 @@
 import functools
 from typing import NamedTuple, TypeAlias
 
+import jax
 import optax
 from jax import Array
 
@@ -49,6 +50,14 @@ class Learned(Pytree):
     def sample(self, key: Array, units: Units) -> Array:
         """One joint draw of all the units' θ."""
         raise NotImplementedError
+
+    def for_draws(self, key: Array, training: Units) -> "Learned":
+        """A copy to call `draws` on, if the prior's error is worked out only when it is needed."""
+        return self
+
+    def draws(self, keys: Array, units: Units) -> Array:
+        """A joint draw for each key."""
+        return jax.vmap(self.sample, (0, None))(keys, units)
 
     def hyperparameters(self, training: Units, tail: Array) -> Intervals:
         """The estimated fields, with intervals that leave out `tail` on each side."""

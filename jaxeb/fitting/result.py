@@ -104,7 +104,7 @@ class Fit(Pytree):
             raise ValueError(f"`n` is {n!r}: it must be a positive integer, fixed under `jit`.")
         batch = self.status.shape
         index = np.arange(self.status.size, dtype=np.uint32).reshape(batch)
-        draws = self._each(Dataset.sample, index, shared=(key,), fixed=(int(n),))
+        draws = self._each(Dataset.sample, index, self._training, shared=(key,), fixed=(int(n),))
         return jnp.moveaxis(draws, len(batch), 0)
 
     def hyperparameters(self, level: ArrayLike = 0.95) -> Intervals:

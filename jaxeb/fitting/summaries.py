@@ -11,6 +11,7 @@ from jax import Array, lax
 
 from jaxeb.core.pytree import Pytree
 from jaxeb.fitting.learned import Intervals, Learned
+from jaxeb.numerics.loops import batch_max
 from jaxeb.observations.multivariate_normal import MultivariateNormal
 from jaxeb.posteriors.base import Distribution, Either, Flat
 from jaxeb.posteriors.gamma_beta import Unlinked
@@ -88,14 +89,22 @@ class Dataset(Pytree):
         lower, upper = self._clean.data.widen(*limits)
         return jnp.where(jnp.isnan(tail), tail, lower), jnp.where(jnp.isnan(tail), tail, upper)
 
-    def sample(self, index: Array, key: Array, n: int) -> Array:
+    def for_draws(self, key: Array, training: Units | None) -> "Dataset":
+        """A copy to call `draws` on. `training` is None if the prior came from these units."""
+        training = (training or self.units).cleaned(self.valid)
+        return self._replace(learned=self.learned.for_draws(key, training))
+
+    def draws(self, keys: Array) -> Array:
+        """A joint draw for each key. A unit with no posterior gets NaN."""
         units = self._clean
+        pooled = self.learned.draws(keys, units)
+        raw = lambda: jax.vmap(units.data.raw_distribution().sample)(keys)
+        raw = lax.cond(batch_max(~self.learned.pooled), raw, lambda: pooled)
+        return self.or_nan(self._choose(pooled, raw, jnp.nan, jnp.where))
 
-        def draw(key: Array) -> Array:
-            pooled, raw = self.learned.sample(key, units), units.data.raw_distribution().sample(key)
-            return self._choose(pooled, raw, jnp.nan, jnp.where)
-
-        return self.or_nan(jax.vmap(draw)(jax.random.split(jax.random.fold_in(key, index), n)))
+    def sample(self, index: Array, training: Units | None, key: Array, n: int) -> Array:
+        keys = jax.random.split(jax.random.fold_in(key, index), n + 1)
+        return self.for_draws(keys[n], training).draws(keys[:n])
 
     def hyperparameters(self, tail: Array) -> Intervals:
         intervals = self.learned.hyperparameters(self._clean, jnp.nan_to_num(tail, nan=0.25))
