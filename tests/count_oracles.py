@@ -9,7 +9,9 @@ class DenseCounts:
 
     def __init__(self, model, first, second, x=None, dispersion=None, size=(70, 90, 40)):
         self.model, self.y, self.n = model, np.asarray(first, float), np.asarray(second, float)
-        self.x = None if x is None else (x - x.mean()) / x.std()
+        self.design = np.ones((len(self.y), 2))
+        self.design[:, 1] = 0 if x is None else (x - x.mean()) / x.std()
+        self.size = 1 if x is None else 2
         self.dispersion = dispersion
         level = {
             "poisson": (self.y + 0.1) / self.n,
@@ -32,25 +34,28 @@ class DenseCounts:
                 axes.append((centre + width * np.sinh(u), np.log(np.cosh(u))))
             grid = [g.ravel() for g in np.meshgrid(*(a[0] for a in axes), indexing="ij")]
             volume = sum(g.ravel() for g in np.meshgrid(*(a[1] for a in axes), indexing="ij"))
-            weights = special.softmax(
-                np.nan_to_num(self.log_posterior(*grid) + volume, nan=-np.inf)
-            )
+            t, coefs = grid[0], np.column_stack(grid[1:])
+            logs = np.nan_to_num(self.log_posterior(t, coefs) + volume, nan=-np.inf)
+            weights = special.softmax(logs)
             centres = np.array([weights @ g for g in grid])
             sds = np.sqrt([weights @ (g - c) ** 2 for g, c in zip(grid, centres, strict=True)])
             widths = np.clip(sds, widths / 8, [2.0, 1.0, 1.0])
-        keep = weights > 1e-9
+        self.summarise(logs, t, coefs)
+
+    def summarise(self, logs, t, coefs):
+        weights, model = special.softmax(logs), self.model
+        keep = weights > 1e-12
         self.weights = weights[keep] / weights[keep].sum()
-        self.grid = [g[keep] for g in grid]
-        self.posterior = self.shapes(*self.grid)[1]
+        self.posterior = self.shapes(t[keep], coefs[keep])[1]
         means, variances = self.posterior.stats()
         mean = self.weights @ means
         sd = np.sqrt(self.weights @ (variances + (means - mean) ** 2))
         self.mean, self.sd = (1 / mean, sd / mean**2) if model == "variance" else (mean, sd)
 
-    def shapes(self, t, intercept, slope):
+    def shapes(self, t, coefs):
         """The marginal log likelihoods, and the posteriors (of the precision, for variances)."""
         y, n, phi = self.y, self.n, self.dispersion or np.exp(t)[:, None]
-        eta = intercept[:, None] + (0 if self.x is None else slope[:, None] * self.x)
+        eta, intercept = coefs @ self.design.T, coefs[:, 0]
         if self.model == "variance":  # the coefficients' range grows with the spread
             eta = self.level + (eta - self.level) * (1 + phi)
         if self.model == "poisson":
@@ -76,18 +81,19 @@ class DenseCounts:
             a + half, scale=np.exp(-np.minimum(log_rate, 200))
         )
 
-    def log_posterior(self, t, intercept, slope):
+    def log_posterior(self, t, coefs):
+        intercept, slopes = coefs[:, 0], coefs[:, 1:]
         with np.errstate(all="ignore"):
-            likelihood = self.shapes(t, intercept, slope)[0].sum(axis=1)
+            likelihood = self.shapes(t, coefs)[0].sum(axis=1)
         if self.model == "variance":
-            volume = (1 if self.x is None else 2) * np.logaddexp(0, t)
+            volume = self.size * np.logaddexp(0, t)
             return likelihood + np.log(-special.polygamma(2, 0.5 * np.exp(-t))) - t + volume
         spread = t - 2 * np.logaddexp(0, t)
         if self.model == "poisson":
             centre = intercept - 1.5 * np.logaddexp(0, intercept + np.log(self.n.mean()))
         else:
             centre = intercept / 2 - np.logaddexp(0, intercept)
-        return likelihood + spread + centre - slope**2 / (2 * 2.5**2)
+        return likelihood + spread + centre - np.sum(slopes**2, axis=1) / (2 * 2.5**2)
 
     def cdf(self, x):
         if self.model == "variance":
@@ -117,3 +123,30 @@ def simulate(rng, model, k, x=None):
     return effect / rng.gamma(1 / min(dispersion, 1), min(dispersion, 1), k) * rng.chisquare(
         df
     ) / df, df
+
+
+class SampledRegression(DenseCounts):
+    """Poisson counts with several covariates: a grid of spreads, and weighted draws at each."""
+
+    def __init__(self, counts, exposure, x, draws=2**11):
+        self.model, self.y, self.n = "poisson", np.asarray(counts, float), exposure
+        self.dispersion = None
+        centred = x - x.mean(axis=0)
+        whitened = np.linalg.qr(centred)[0] * np.sqrt(len(x))
+        self.design = np.column_stack([np.ones(len(x)), whitened])
+        size = self.design.shape[1]
+        uniform = stats.qmc.Sobol(size, seed=0).random(draws)
+        z, coef, rows = stats.t.ppf(uniform, 6), np.zeros(size), []
+        for t in np.arange(-12, 6, 0.4):
+            for _ in range(30):  # Fisher scoring, only to place the draws
+                mean = self.n * np.exp(self.design @ coef)
+                weights = mean / (1 + mean * np.exp(t))
+                precision = self.design.T * weights @ self.design + np.eye(size) / 2.5**2
+                score = self.design.T @ ((self.y - mean) * weights / mean) - coef / 2.5**2
+                coef = coef + np.clip(np.linalg.solve(precision, score), -0.5, 0.5)
+            root = np.linalg.cholesky(np.linalg.inv(precision))
+            coefs = coef + z @ root.T
+            volume = np.log(np.diag(root)).sum() - stats.t.logpdf(z, 6).sum(axis=1)
+            rows.append((np.full(draws, t), coefs, volume))
+        t, coefs, volume = map(np.concatenate, zip(*rows, strict=True))
+        self.summarise(volume + self.log_posterior(t, coefs), t, coefs)

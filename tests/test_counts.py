@@ -5,7 +5,7 @@ import functools
 import jax
 import numpy as np
 import pytest
-from count_oracles import DenseCounts, simulate
+from count_oracles import DenseCounts, SampledRegression, simulate
 from numpy.testing import assert_allclose, assert_array_equal
 from oracles import reference
 from scipy import optimize, stats
@@ -181,6 +181,23 @@ def test_the_default_with_a_covariate_or_a_given_dispersion():
     draws = np.asarray(result.sample(jax.random.key(0), 20_000))
     assert_allclose(draws.mean(axis=0), dense.mean, rtol=0.02)
     assert np.corrcoef(draws.T)[0, 1] > 0.05
+
+
+def test_upper_limits_with_a_covariate_and_no_events():
+    x, zeros, exposure = np.linspace(-1, 1, 6) ** 3, np.zeros(6), np.ones(6)
+    result = eb.fit(eb.Poisson(zeros, exposure=exposure), eb.GammaPrior(), covariates=x)
+    dense = DenseCounts("poisson", zeros, exposure, x, size=(30, 70, 30))
+    assert dense.brackets(0.975, np.array(result.interval()[1], float), 0.01).all()
+
+
+def test_the_default_with_several_covariates():
+    rng = np.random.default_rng(1)
+    x, exposure = rng.normal(size=(20, 3)), rng.uniform(0.3, 2, 20)
+    counts = rng.poisson(2 * exposure * np.exp(0.4 * x[:, 0]) * rng.gamma(3, 1 / 3, 20))
+    result = eb.fit(eb.Poisson(counts, exposure=exposure), eb.GammaPrior(), covariates=x)
+    sampled = SampledRegression(counts, exposure, x, draws=2**10)
+    assert_allclose((result.mean - sampled.mean) / sampled.sd, 0, atol=0.01)
+    assert_allclose(result.sd / sampled.sd, 1, atol=0.01)
 
 
 def test_three_units_get_exact_raw_intervals():

@@ -136,6 +136,8 @@ def _apply(equation: Any, inputs: list[Any]) -> Sequence[Any]:
         return _replay(params[_CALLS[name]], inputs)
     if name == "while":
         return _while(inputs, **params)
+    if name == "scan":
+        return _scan(equation, inputs)
     if name == "cond":
         return lax.switch(inputs[0], [partial(_replay, b) for b in params["branches"]], inputs[1:])
     results = primitive.bind(*_reverse(inputs), **primitive.get_bind_params(params))
@@ -154,6 +156,26 @@ def _while(
         return select(flags, stepped, state) if jnp.ndim(flags) else stepped
 
     return lax.while_loop(lambda state: jnp.any(running(state)), step, inputs[split:])
+
+
+def _scan(equation: Any, inputs: list[Any]) -> list[Any]:
+    jaxpr = equation.params["jaxpr"]
+    # Constants and the carry come first, and have the same rank inside as outside.
+    unsliced = lambda outer, inner: sum(
+        len(a.aval.shape) == len(b.aval.shape) for a, b in zip(outer, inner, strict=True)
+    )
+    num_carry = unsliced(equation.outvars, jaxpr.jaxpr.outvars)
+    split = unsliced(equation.invars, jaxpr.jaxpr.invars)
+    num_consts = split - num_carry
+
+    def step(state: list[Array], row: list[Array]) -> tuple[list[Array], list[Array]]:
+        results = _replay(jaxpr, [*inputs[:num_consts], *state, *row])
+        return results[:num_carry], results[num_carry:]
+
+    options = {name: equation.params[name] for name in ("length", "reverse", "unroll")}
+    rows = [jnp.moveaxis(x, -1, 0) for x in inputs[split:]]
+    state, rows = lax.scan(step, inputs[num_consts:split], rows, **options)
+    return [*state, *(jnp.moveaxis(x, 0, -1) for x in rows)]
 
 
 def _is_one_window(inputs: list[Any], params: dict[str, Any]) -> bool:

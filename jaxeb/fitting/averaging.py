@@ -3,30 +3,32 @@
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from jaxeb.fitting.methods import Estimate
 from jaxeb.numerics.loops import read_row
 from jaxeb.posteriors.base import Component, Distribution
-from jaxeb.posteriors.mixture import Family, Mixture, draw_index
+from jaxeb.posteriors.mixture import Family, Mixture, draw_index, weighted_mean
 from jaxeb.priors.conjugate import Node
 
 
-class _Table(Family):
-    """A family indexed by a row of `nodes` and, if they have points, by one of those."""
+class _WithPoints(Family):
+    """A family whose nodes each hold a cubature over the coefficients."""
 
     family: Family
-    nodes: Node
 
-    def node(self, index: tuple[Array, Array | None]) -> Node:
-        row, point = index
-        node = read_row(self.nodes, row)
-        return node if point is None else node.at_point(point)
+    def at(self, node: Node) -> Component:
+        return self.family.at(node)
 
-    def at(self, index: tuple[Array, Array | None]) -> Component:
-        return self.family.at(self.node(index))
+    def average(self, function: Callable[..., Any], node: Node, inputs: Any, least: Array) -> Any:
+        def term(step: Array, weight: Array, packed: tuple[Family, Node, Any]) -> Any:
+            family, node, inputs = packed
+            return function(family, node._replace(step=step), *inputs)
+
+        node, steps, weights = node.parts()
+        return weighted_mean(term, steps, weights, (self.family, node, inputs), weights > least)
 
 
 def _mixture(estimate: Estimate, family: Family, observed: Array) -> Mixture:
@@ -36,19 +38,8 @@ def _mixture(estimate: Estimate, family: Family, observed: Array) -> Mixture:
     assert finite_variance is not None
     # A noisy unit's variance grows with the spread, and an unobserved one's without limit.
     reach = lax.stop_gradient(nodes.spread / jnp.where(peak.spread > 0, peak.spread, 1))
-    rows, points = np.arange(len(weights), dtype=np.int32), None
-    if nodes.points is not None:
-        # One fixed order puts the heaviest first for most datasets.
-        unit_points = nodes.points.rule.points.astype(weights.dtype)
-        lightness = 0.8 * rows[:, None] + 0.6 * np.sum(unit_points**2, axis=1)
-        order = np.argsort(lightness, axis=None, kind="stable")
-        rows, points = (
-            rows[order // len(unit_points)],
-            jnp.asarray(unit_points[order % len(unit_points)]),
-        )
-        weights, reach = (weights[:, None] * nodes.points.weights).ravel()[order], reach[rows]
-    table = _Table(family, nodes)
-    return Mixture(table, (jnp.asarray(rows), points), weights, reach, observed | finite_variance)
+    family = family if nodes.points is None else _WithPoints(family)
+    return Mixture(family, nodes, weights, reach, observed | finite_variance)
 
 
 def mix(estimate: Estimate, family: Family, observed: Array) -> Distribution:
@@ -65,16 +56,15 @@ def expectation(
     if estimate.nodes is None:
         return function(family, estimate.peak)
     mixture = _mixture(estimate, family, jnp.array(True))
-    at_index = lambda table, index: function(table.family, table.node(index))
-    return mixture.expect(
-        at_index, matters=mixture.weights > jnp.finfo(mixture.weights.dtype).eps / 16
-    )
+    return mixture.expect(function, least=jnp.finfo(mixture.weights.dtype).eps / 16)
 
 
 def draw_node(key: Array, estimate: Estimate) -> Node:
     """One draw of the hyperparameters."""
-    if estimate.nodes is None:
+    if estimate.nodes is None or estimate.weights is None:
         return estimate.peak
-    mixture = _mixture(estimate, Family(), jnp.array(True))
-    index = read_row(mixture.nodes, draw_index(key, mixture.weights))
-    return _Table(Family(), estimate.nodes).node(index)
+    node = read_row(estimate.nodes, draw_index(key, estimate.weights))
+    if node.points is None:
+        return node
+    node, steps, weights = node.parts()
+    return node._replace(step=steps[draw_index(jax.random.fold_in(key, 1), weights)])

@@ -102,19 +102,19 @@ def _lay_out(posterior: SpreadPosterior, peaks: Peaks, capacity: int) -> tuple[_
 def _evaluate(posterior: SpreadPosterior, peak: tuple[Array, Node], x: Array) -> tuple[Node, Array]:
     """The node at x, and the log density there relative to the peak's."""
     inside = jnp.clip(x, *lax.stop_gradient(posterior.ranges()[1]))
-    node, density = posterior.likelihood.integrated(posterior.spread(inside), peak[1])
     # A user's hyperprior may be −inf, with no derivative, where it vanishes.
     alive = lax.stop_gradient(posterior).log_prior(inside) > -jnp.inf
-    density += posterior.log_prior(jnp.where(alive, inside, peak[0])) - posterior.log_prior(peak[0])
+    odds = posterior.log_prior(jnp.where(alive, inside, peak[0])) - posterior.log_prior(peak[0])
     # Outside the working range, the density is a power of the spread.
-    density += (x - inside) * jnp.where(x > inside, posterior.tail_slope(), posterior.head_slope())
-    return node, jnp.where(alive, density, -jnp.inf)
+    odds += (x - inside) * jnp.where(x > inside, posterior.tail_slope(), posterior.head_slope())
+    node, gain = posterior.likelihood.integrated(posterior.spread(inside), (peak[1], odds))
+    return node, jnp.where(alive, odds + gain, -jnp.inf)
 
 
-def _row(inputs: tuple[SpreadPosterior, Any, Array, Array], j: Array) -> tuple[Node, Array]:
-    posterior, peak, places, log_widths = inputs
-    node, density = _evaluate(posterior, peak, places[j])
-    return node, density + log_widths[j]
+def _row(place: tuple[Array, Array], inputs: tuple[SpreadPosterior, Any]) -> tuple[Node, Array]:
+    x, log_width = place
+    node, density = _evaluate(*inputs, x)
+    return node, density + log_width
 
 
 class _Front(NamedTuple):
@@ -177,7 +177,7 @@ def integrate(
         more, add_node, (jnp.int32(0), jnp.int32(0), fronts, table)
     )
 
-    nodes, log_weights = tabulated(_row, rows, (posterior, peak, *places), count)
+    nodes, log_weights = tabulated(_row, rows, places, (posterior, peak), count)
     log_weights = jnp.where(skip & (jnp.arange(capacity) == 0), 0, log_weights)
     left_out = jnp.maximum(fronts[0].log_weight, fronts[1].log_weight) - jnp.max(rows[1])
     return nodes, jax.nn.softmax(log_weights), skip | (left_out < -_BULK_DEPTH)

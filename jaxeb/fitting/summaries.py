@@ -80,7 +80,7 @@ class Dataset(Pytree):
         posterior, ok = self._posterior(), (tail >= 0) & (tail <= 0.5)
         near = jax.tree.map(lambda x: jnp.where(self.valid, lax.stop_gradient(x), 1), near)
         safe = jnp.where(ok, tail, 0.5)
-        found = (posterior.quantile(safe, side, near) for side in sides)
+        found = jax.vmap(lambda side: posterior.quantile(safe, side, near))(sides)
         return self.or_nan(tuple(jnp.where(ok, x, jnp.nan) for x in found))
 
     def interval(self, near: tuple[Array, Array], tail: Array) -> tuple[Array, Array]:

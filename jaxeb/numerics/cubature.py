@@ -1,92 +1,174 @@
 """Points for integrating over a density that is roughly a standard normal, in a few dimensions.
 
-Up to two dimensions they are a lattice, stretched to follow long tails. In more they are a fixed
-quasi-random sample. Either way the caller weights each point by the true density.
+Up to two dimensions they are a lattice: Gauss and Hermite's if the density is nearly normal, or
+else an even one, stretched to follow long tails. In more they are a quasi-random sample. Either
+way the caller weights each point by the true density.
 """
 
 import functools
 import itertools
+import math
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from numpy.polynomial.hermite_e import hermegauss
 
 from jaxeb.core.pytree import Pytree, static
+from jaxeb.numerics.linalg import matmul
+from jaxeb.numerics.loops import select
 
-_LATTICE_DIMENSIONS = 2
 _RADIUS = {(1, False): 11, (2, False): 8, (1, True): 80, (2, True): 18}
-
-
-@functools.cache
-def unit_points(dimensions: int, fine: bool) -> np.ndarray:
-    """The points before any scaling, nearest the origin first."""
-    if dimensions <= _LATTICE_DIMENSIONS:
-        radius = _RADIUS.get((dimensions, fine), 0)
-        points = np.array(list(itertools.product(range(-radius, radius + 1), repeat=dimensions)))
-        points = points[np.sum(points**2, axis=1) <= (radius + 0.4) ** 2].astype(float)
-    else:
-        from scipy.stats import qmc  # slow to import, and rarely needed
-
-        count = 2 ** int(np.ceil(np.log2(max(256 if fine else 64, 2 * dimensions))))
-        half = qmc.MultivariateNormalQMC(np.zeros(dimensions), seed=0).random(count)
-        # Mirrored and whitened, the points integrate every cubic exactly.
-        half = half @ np.linalg.inv(np.linalg.cholesky(half.T @ half / count)).T
-        points = np.concatenate([half, -half])
-    return points[np.argsort(np.sum(points**2, axis=1), kind="stable")]
+LATTICE_DIMENSIONS = 2
 
 
 class Cubature(Pytree):
     """A rule that suits one density.
 
     Attributes:
-        step: Per axis, the lattice's spacing at the origin.
-        reach: Per axis, how far out the density matters.
+        effort: 1 or 2 for a nearly normal density, and 3 for any other.
         fine: Use many more points.
     """
 
-    step: Array
-    reach: Array
+    effort: Array
     fine: bool = static()
 
     @property
-    def points(self) -> np.ndarray:
-        """The unscaled points."""
-        return unit_points(self.step.shape[-1], self.fine)
-
-    @property
-    def is_lattice(self) -> bool:
-        """False for the quasi-random sample, which ignores `step` and `reach`."""
-        return self.step.shape[-1] <= _LATTICE_DIMENSIONS
-
-    @property
-    def _radius(self) -> int:
-        return _RADIUS.get((self.step.shape[-1], self.fine), 1)
-
-    @property
-    def _spacing(self) -> Array:
-        return self.step * (_RADIUS.get((self.step.shape[-1], False), 1) / self._radius)
+    def count(self) -> Array:
+        """How many of the points are needed."""
+        raise NotImplementedError
 
     @property
     def blur(self) -> Array:
         """The sd of a kernel that, put on each point, hides the gaps between them."""
-        if not self.is_lattice:
-            return jnp.full((), 0.25, self.step.dtype)
-        # A lattice's shadow on a line is finer than its spacing, if it has two dimensions.
-        return 0.5 / self.step.shape[-1] * jnp.max(self._spacing)
+        raise NotImplementedError
+
+    def placed(self) -> tuple[Array, Array]:
+        """The points, the origin first, and the log of the volume that each stands for."""
+        raise NotImplementedError
+
+    def tempered(self, log_weights: Array) -> Array:
+        """The log weights of the first `count` points, made safe to use."""
+        return log_weights
+
+
+class Lattice(Cubature):
+    """A Gauss-Hermite rule with `effort` points on each side, or at most effort, an even one.
+
+    Attributes:
+        step: Per axis, the even lattice's spacing at the origin.
+        reach: Per axis, how far out the density matters.
+    """
+
+    step: Array
+    reach: Array
+
+    @property
+    def _radius(self) -> int:
+        return _RADIUS[len(self.step), self.fine]
+
+    @property
+    def _points(self) -> np.ndarray:
+        return _lattice_points(len(self.step), self._radius).astype(self.step.dtype)
+
+    @property
+    def _spacing(self) -> Array:
+        return self.step * (_RADIUS[len(self.step), False] / self._radius)
 
     @property
     def count(self) -> Array:
-        """How many of the points are within reach."""
-        if not self.is_lattice:
-            return jnp.int32(len(self.points))
-        radii = np.linalg.norm(self.points, axis=1).astype(self.step.dtype)
-        return jnp.sum(radii <= jnp.max(self.reach / self._spacing, initial=0), dtype=jnp.int32)
+        radius = jnp.where(self.effort < 3, self.effort + 0.45, jnp.max(self.reach / self._spacing))
+        return jnp.sum(jnp.where(np.linalg.norm(self._points, axis=1) <= radius, 1, 0), dtype="i4")
 
-    def place(self, point: Array) -> tuple[Array, Array]:
-        """Where one of `points` goes, and the log of the volume that it stands for."""
-        if not self.is_lattice:
-            return point, 0.5 * jnp.sum(point**2)
+    @property
+    def blur(self) -> Array:
+        gap = jnp.where(self.effort < 3, self._hermite(jnp.ones(()))[0], jnp.max(self._spacing))
+        # A lattice's shadow on a line is finer than its spacing, if it has two dimensions.
+        return 0.43 / len(self.step) * gap
+
+    def placed(self) -> tuple[Array, Array]:
+        points = jnp.asarray(self._points)
         stretch = jnp.maximum(self.reach / (self._radius * self._spacing) - 1, 0)
-        stretch *= (point / self._radius) ** 4
-        volume = jnp.sum(jnp.log(self._spacing * (1 + 5 * stretch)))
-        return point * self._spacing * (1 + stretch), volume
+        stretch *= (points / self._radius) ** 4
+        even = points * self._spacing * (1 + stretch), self._spacing * (1 + 5 * stretch)
+        places, widths = select(self.effort < 3, self._hermite(points), even)
+        return places, jnp.sum(jnp.log(widths), axis=1)
+
+    def _hermite(self, numbers: Array) -> tuple[Array, Array]:
+        """The Gauss-Hermite nodes with these numbers, and their widths."""
+        place = jnp.zeros_like(numbers, self.step.dtype)
+        width = jnp.ones_like(place)
+        for side in (1, 2):
+            nodes, weights = (x[side:].tolist() for x in hermegauss(2 * side + 1))
+            for number, (node, weight) in enumerate(zip(nodes, weights, strict=True)):
+                chosen = (self.effort == side) & (jnp.abs(numbers) == number)
+                place = jnp.where(chosen, jnp.where(numbers < 0, -node, node), place)
+                width = jnp.where(chosen, weight * math.exp(node**2 / 2), width)
+        return place, width
+
+
+@functools.cache
+def _lattice_points(dimensions: int, radius: int) -> np.ndarray:
+    points = np.array(list(itertools.product(range(-radius, radius + 1), repeat=dimensions)))
+    norms = np.linalg.norm(points, axis=1)
+    return points[np.argsort(norms, kind="stable")[: np.sum(norms <= radius + 0.4)]]
+
+
+class Sample(Cubature):
+    """Quasi-random points, twice as many for each step up in `effort`. The origin has no weight.
+
+    Attributes:
+        turn: Rules with different turns have different points, so their errors average out.
+    """
+
+    turn: Array
+    dimensions: int = static()
+
+    @property
+    def _fewest(self) -> int:
+        return 2 ** math.ceil(math.log2(max(512 if self.fine else 64, 2 * self.dimensions + 2)))
+
+    @property
+    def count(self) -> Array:
+        return 1 + (self._fewest << self.effort.astype(jnp.int32) - 1)
+
+    @property
+    def blur(self) -> Array:
+        return 0.24 / self.effort
+
+    def placed(self) -> tuple[Array, Array]:
+        points = _sample_points(self.dimensions, self._fewest).astype(self.turn.dtype)
+        volumes = 0.5 * np.sum(points**2, axis=1) - jnp.log(self.count.astype(points.dtype) - 1)
+        volumes = jnp.where(np.arange(len(points)) > 0, volumes, -jnp.inf)
+        turned, axes = jnp.asarray(points), np.arange(1, self.dimensions + 1)
+        for seed in (0.618, 0.414):  # two reflections
+            speeds, phases = (x.astype(points.dtype) for x in (1 + 2 * (seed * axes % 1), axes**2))
+            normal = jnp.cos(self.turn * speeds + phases)
+            turned -= matmul(turned, normal)[:, None] * (2 * normal / jnp.sum(normal**2))
+        # A skewed density has one long tail, which a wider sample reaches.
+        width = jnp.where(self.effort < 3, 1, 1 + 0.6 / self.dimensions).astype(points.dtype)
+        return turned * width, volumes + self.dimensions * jnp.log(width)
+
+    def tempered(self, log_weights: Array) -> Array:
+        """In many dimensions a few points could take all the weight. Flatten them if so."""
+        index = np.arange(len(log_weights))
+        used = (index > 0) & (index < self.count)
+        log_weights = jnp.where(used, log_weights, 0)
+        weights = jax.nn.softmax(jnp.where(used, log_weights, -jnp.inf))
+        power = jnp.minimum(1 / jnp.sum(weights**2) / 8, 1)  # 1 if 8 points or more count
+        flattened = power * log_weights + (1 - power) * jnp.mean(log_weights, where=used)
+        return jnp.where(used, flattened, -jnp.inf)
+
+
+@functools.cache
+def _sample_points(dimensions: int, fewest: int) -> np.ndarray:
+    from scipy.stats import qmc  # slow to import, and rarely needed
+
+    draws = qmc.MultivariateNormalQMC(np.zeros(dimensions), seed=0).random(2 * fewest)
+    parts = [np.zeros((1, dimensions))]
+    for half in np.split(draws, [fewest // 2, fewest]):
+        # Mirrored and whitened, the points integrate every cubic exactly.
+        half = half @ np.linalg.inv(np.linalg.cholesky(half.T @ half / len(half))).T
+        parts += [half, -half]
+    return np.concatenate(parts)

@@ -9,17 +9,27 @@ for x ~ Beta(a, b). `b=None` selects the gamma, which is the beta's limit as b g
 
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
-from numpy.polynomial.legendre import leggauss
+from scipy.special import roots_jacobi
 
-from jaxeb.numerics.special import polynomial
+from jaxeb.numerics.loops import select
+from jaxeb.numerics.special import log1p, normal_tail_and_density, polynomial
 from jaxeb.numerics.stirling import HALF_LOG_TWO_PI, stirling_remainder
 
+
+def _rule(points: int, power: float) -> np.ndarray:
+    """Rows of node and weight on [0, 1], for a function that falls roughly like (1 − u)^power."""
+    nodes, weights = roots_jacobi(points, power, 0)
+    return np.column_stack([nodes + 1, weights / (1 - nodes) ** power]) / 2
+
+
 # By the float type's size: the fall in log density to integrate over, and the rule for it.
-_RULES = {4: (13.0, leggauss(9)), 8: (33.0, leggauss(26))}
+_RULES = {4: (18.0, _rule(6, 10)), 8: (36.0, _rule(24, 4))}
 
 
 def _expm1(z: Array) -> Array:
@@ -55,6 +65,13 @@ def _log_height(a: Array, b: Array | None) -> Array:
     return _log_height(a, None) + 0.5 * jnp.log(b / (a + b)) + remainder
 
 
+def rough_quantile(score: Array, a: Array) -> Array:
+    """The gamma's z with this normal score: Wilson and Hilferty's, or a bound for small shapes."""
+    cube_root = jnp.maximum(score / (3 * jnp.sqrt(a)) - 1 / (9 * a), -1)
+    bound = jnp.log(normal_tail_and_density(-score)[0] * jnp.sqrt(2 * math.pi * a + 1)) / a - 1
+    return jnp.maximum(3 * jnp.log1p(cube_root), bound)
+
+
 def tail_and_density(
     z: Array, a: Array, b: Array | None, side: Array | int
 ) -> tuple[Array, Array, Array]:
@@ -63,44 +80,59 @@ def tail_and_density(
     b = b if b is None else jnp.broadcast_to(b, z.shape)
     kernel, log_x, log_rest = _logs(z, a, b)
     height = _log_height(a, b)
-    density, excess = jnp.exp(kernel + height), _expm1(jnp.minimum(log_x, 30))
-    slope = -a * excess
+    density = jnp.exp(kernel + height)
+    x_ratio, rest_ratio = jnp.exp(jnp.minimum(log_x, 30)), jnp.exp(log_rest)
+    inverse_b, inverse_sum = (0.0, 0.0) if b is None else (1 / b, 1 / (a + b))
 
     # The integral runs outwards. Integrating by parts twice first adds 2 to that side's shape, so
     # the integrand falls steadily however small the shapes are.
-    inverse_b, inverse_sum = (0.0, 0.0) if b is None else (1 / b, 1 / (a + b))
-    below = slope * (1 + 2 * inverse_sum) > 2 * a * inverse_sum - 1  # x < (a + 1)/(a + b + 2)
+    below = a * x_ratio * (1 + 2 * inverse_sum) < a + 1  # x < (a + 1)/(a + b + 2)
     outward, inverse = jnp.where(below, -1, 1).astype(z.dtype), jnp.where(below, 1 / a, inverse_b)
+    if b is None:
+        integrand = _Integrand(outward, a + 2 * below, a * x_ratio, None)
+    else:  # measured from the outcome that is rarer at z
+        x, rest = a * inverse_sum * x_ratio, b * inverse_sum * rest_ratio
+        rarer = select(x < rest, (outward, a + 2 * below, x), (-outward, b + 2 * ~below, rest))
+        integrand = _Integrand(*rarer, a + b + 2)
 
-    def log_integrand(point: Array, a: Array, b: Array | None) -> Array:
-        kernel, log_x, log_rest = _logs(point, a, b)
-        return kernel + 2 * jnp.where(below, log_x, log_rest)
-
-    depth, (points, weights) = _RULES[z.dtype.itemsize]
-    fixed_z, fixed_a, fixed_b = lax.stop_gradient((z, a, b))
+    depth, rule = _RULES[z.dtype.itemsize]
     variance = lax.stop_gradient(1 / (a + 1) + inverse_b / (1 + inverse_b))
-    along = lambda distance: log_integrand(fixed_z + outward * distance, fixed_a, fixed_b)
-    length = _distance_to_fall(along, depth, variance)
-    column = lambda x: x.astype(z.dtype).reshape(-1, *(1,) * z.ndim)
-    logs = log_integrand(z + outward * length * column((points + 1) / 2), a, b) + height
-    integral = length * jnp.sum(
-        jnp.where(length > 0, column(weights / 2) * jnp.exp(logs), 0), axis=0
-    )
+    length = _distance_to_fall(lax.stop_gradient(integrand), depth, variance)
 
-    ratio = jnp.exp(jnp.where(below, log_x, log_rest))
-    shifted = density * ratio * inverse + (1 + inverse_sum) * integral
-    tail = density * inverse + shifted / (1 + inverse)
+    def add(total: Array, node: Array) -> tuple[Array, None]:
+        return total + node[1] * jnp.exp(integrand(length * node[0])), None
+
+    integral = length * lax.scan(add, jnp.zeros_like(z), rule.astype(z.dtype), unroll=3)[0]
+
+    ratio = jnp.where(below, x_ratio, rest_ratio)
+    shifted = ratio * (inverse + (1 + inverse_sum) * ratio * integral)
+    tail = density * (inverse + shifted / (1 + inverse))
+    slope = -a * _expm1(jnp.minimum(log_x, 30))
     return jnp.where(outward == side, tail, 1 - tail), density, density * slope
 
 
+class _Integrand(NamedTuple):
+    """The change in a gamma or beta log density at some distance from the point `x`."""
+
+    direction: Array
+    shape: Array
+    x: Array
+    total: Array | None
+
+    def __call__(self, distance: Array) -> Array:
+        move = self.direction * distance
+        growth = self.x * _expm1(jnp.minimum(move, 40))
+        fall = growth if self.total is None else self.total * log1p(growth)
+        return self.shape * move - fall
+
+
 def _distance_to_fall(function: Callable[[Array], Array], depth: float, variance: Array) -> Array:
-    """Roughly how far it takes a concave function to fall by `depth`."""
+    """Roughly how far it takes a concave function to fall from 0 by `depth`."""
     at = lambda distance: jax.jvp(function, (distance,), (jnp.ones_like(distance),))
-    top, slope = at(jnp.zeros_like(variance))
+    _, slope = at(jnp.zeros_like(variance))
     distance = depth / (jnp.sqrt(depth / 2 / variance + slope**2 / 4) + jnp.abs(slope) / 2)
-    for _ in range(2):  # Newton's method, on logarithms of both the distance and the fall
-        value, slope = at(distance)
-        fall = top - value
-        change = jnp.log(depth / fall) * fall / (-slope * distance)
-        distance *= jnp.exp(jnp.where(jnp.abs(change) < 2, change, 0))
+    # One of Newton's steps, on logarithms of both the distance and the fall.
+    value, slope = at(distance)
+    change = jnp.log(-depth / value) * value / (slope * distance)
+    distance *= jnp.exp(jnp.where(jnp.abs(change) < 2, change, 0))
     return jnp.where(distance < jnp.inf, distance, 0)

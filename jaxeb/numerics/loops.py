@@ -38,60 +38,68 @@ def zeros_like_result(function: Callable[..., Term], *arguments: Any) -> Term:
     return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes)
 
 
-@partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def sum_first(term: Callable[[Any, Array], Term], capacity: int, inputs: Any, count: Array) -> Term:
-    """Sum `term(inputs, j)` over j < count ≤ capacity.
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def sum_first(term: Callable[[Any, Any], Term], rows: Any, inputs: Any, count: Array) -> Term:
+    """Sum `term(row, inputs)` over the first `count` of `rows`.
 
     Later terms must be 0, because the loop runs as far as any member of a batch needs.
     """
-    return lax.fori_loop(
-        0,
-        batch_max(count),
-        lambda j, total: jax.tree.map(jnp.add, total, term(inputs, j)),
-        zeros_like_result(term, inputs, count),
-    )
+    add = lambda j, total: jax.tree.map(jnp.add, total, term(read_row(rows, j), inputs))
+    zeros = zeros_like_result(term, read_row(rows, count), inputs)
+    return lax.fori_loop(0, batch_max(count), add, zeros)
 
 
 @sum_first.defjvp
-def _sum_first_jvp(term: Callable[..., Any], capacity: int, primals: Any, tangents: Any) -> Any:
-    inputs, count = primals
+def _sum_first_jvp(term: Callable[..., Any], primals: Any, tangents: Any) -> Any:
+    count = primals[2]
 
-    def total(inputs: Any) -> Any:
-        step = _skipping(term, inputs, count)
-        add = lambda total, j: (jax.tree.map(jnp.add, total, step(j)), None)
-        return lax.scan(add, zeros_like_result(term, inputs, count), _indices(capacity))[0]
+    def total(rows: Any, inputs: Any) -> Any:
+        zeros = zeros_like_result(term, read_row(rows, count), inputs)
+        step = _skipping(lambda row: term(row, inputs), zeros, count)
+        add = lambda total, numbered: (jax.tree.map(jnp.add, total, step(numbered)), None)
+        return lax.scan(add, zeros, _numbered(rows))[0]
 
-    return jax.jvp(total, (inputs,), (tangents[0],))
+    return jax.jvp(total, primals[:2], tangents[:2])
+
+
+def map_first(function: Callable[[Any, Any], Array], rows: Any, inputs: Any, count: Array) -> Array:
+    """The scalars `function(row, inputs)` for the first `count` of `rows`. Ignore the rest."""
+    constant = lax.stop_gradient(inputs)
+    fill = lambda j, table: write_row(table, j, function(read_row(rows, j), constant))
+    table = lax.fori_loop(0, batch_max(count), fill, jnp.zeros(len(rows), rows.dtype))
+    return tabulated(function, table, rows, inputs, count)
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
-def tabulated(row: Callable[[Any, Array], Term], table: Term, inputs: Any, count: Array) -> Term:
-    """Give `table` the derivatives of `row(inputs, j)`, which filled its first `count` rows."""
+def tabulated(
+    function: Callable[[Any, Any], Term], table: Term, rows: Any, inputs: Any, count: Array
+) -> Term:
+    """Give `table` the derivatives of `function(row, inputs)`, which filled its first `count`."""
     return table
 
 
 @tabulated.defjvp
-def _tabulated_jvp(row: Callable[..., Any], primals: Any, tangents: Any) -> Any:
-    table, inputs, count = primals
-    indices = _indices(len(jax.tree.leaves(table)[0]))
+def _tabulated_jvp(function: Callable[..., Any], primals: Any, tangents: Any) -> Any:
+    table, rows, inputs, count = primals
+    numbered = _numbered(rows)
 
     def refill(inputs: Any) -> Any:
-        rows = lax.map(_skipping(row, inputs, count), indices)
+        zeros = jax.tree.map(jnp.zeros_like, read_row(table, count))
+        filled = lax.map(_skipping(lambda row: function(row, inputs), zeros, count), numbered)
         keep = jax.vmap(lambda j, new, old: jnp.where(j < count, new, old))
-        return jax.tree.map(partial(keep, indices), rows, table)
+        return jax.tree.map(partial(keep, numbered[0]), filled, table)
 
-    return jax.jvp(refill, (inputs,), (tangents[1],))
-
-
-def _indices(capacity: int) -> Array:
-    return jnp.arange(capacity, dtype=jnp.int32)
+    return jax.jvp(refill, (inputs,), (tangents[2],))
 
 
-def _skipping(term: Callable[[Any, Array], Term], inputs: Any, count: Array) -> Callable[..., Term]:
-    """`term`, skipped past `count` and recomputed in the backward pass to save memory."""
+def _numbered(rows: Any) -> tuple[Array, Any]:
+    return jnp.arange(len(jax.tree.leaves(rows)[0]), dtype=jnp.int32), rows
+
+
+def _skipping(function: Callable[[Any], Term], zeros: Term, count: Array) -> Callable[..., Term]:
+    """`function` of a numbered row: skipped past `count`, and recomputed in the backward pass."""
     length = batch_max(count)
-    zeros = zeros_like_result(term, inputs, count)
-    return jax.checkpoint(lambda j: lax.cond(j < length, lambda: term(inputs, j), lambda: zeros))
+    return jax.checkpoint(lambda row: lax.cond(row[0] < length, function, lambda _: zeros, row[1]))
 
 
 def read_row(table: Term, j: Array) -> Term:

@@ -2,8 +2,9 @@
 
 import math
 
+import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jaxeb.numerics.special import polynomial
 
@@ -24,7 +25,9 @@ def stirling_remainder(inverse: Array) -> Array:
     # Γ(x + 1) = x Γ(x) carries a small x up to where the series converges.
     step = 1 / (x + shift)
     rising = math.prod((x + j) * step for j in range(1, shift))
-    carried = (x + 0.5) * jnp.log1p(shift * jnp.where(small, inverse, 1)) - jnp.log(rising) - shift
+    carried = (
+        (x + 0.5) * jnp.log(1 + shift * jnp.where(small, inverse, 1)) - jnp.log(rising) - shift
+    )
     inverse = jnp.where(small, step, inverse)
     return inverse * polynomial(_STIRLING[:terms], inverse**2) + jnp.where(small, carried, 0)
 
@@ -38,14 +41,19 @@ def log_curve(excess: Array, ratio: Array) -> Array:
     terms = 4 if excess.dtype == jnp.float32 else 9
     series = polynomial([2 / (2 * n + 3) for n in range(terms)], s * s)
     far = 1 / jnp.where(near, 1, excess)
-    logarithm = jnp.log(jnp.maximum(ratio, jnp.finfo(ratio.dtype).tiny ** 0.25)) + _underflow(ratio)
-    return jnp.where(near, (s * series * inverse - 1) * inverse, (logarithm * far - 1) * far)
+    return jnp.where(near, (s * series * inverse - 1) * inverse, (_tame_log(ratio) * far - 1) * far)
 
 
-def _underflow(ratio: Array) -> Array:
-    """The rest of a tiny ratio's logarithm. It has no derivatives, which would overflow."""
-    tiny = jnp.finfo(ratio.dtype).tiny
-    return jnp.log(jnp.clip(lax.stop_gradient(ratio), tiny, tiny**0.25) / tiny**0.25)
+@jax.custom_jvp
+def _tame_log(x: Array) -> Array:
+    """log x, kept finite. Where x is tiny it has no derivatives, which would overflow."""
+    return jnp.log(jnp.maximum(x, jnp.finfo(x.dtype).tiny))
+
+
+@_tame_log.defjvp
+def _tame_log_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    (x,), (dx,) = primals, tangents
+    return _tame_log(x), dx / jnp.where(x > jnp.finfo(x.dtype).tiny ** 0.25, x, jnp.inf)
 
 
 def poisson_kernel(count: Array, mean: Array) -> Array:

@@ -42,6 +42,14 @@ class Component(Distribution):
         """The probability beyond `x`, the density at `x`, and the density's slope."""
         raise NotImplementedError
 
+    def rough_quantile(self, score: Array, near: tuple[Array, Array]) -> tuple[Array, Array]:
+        """A guess at the quantile with this normal score, and the scale of its error.
+
+        It is for a mixture of distributions like this one, with the mean and sd `near`.
+        """
+        mean, sd = select(near[1] < jnp.inf, near, self.mean_and_sd())
+        return mean + score * sd, sd
+
 
 class Affine(Distribution):
     """The distribution of origin + unit·z.

@@ -52,7 +52,18 @@ class LinkedShapes(Component):
     def quantile(self, probability: Array, side: Array | int, near: tuple[Array, Array]) -> Array:
         one = jnp.ones(1, self.mode.dtype)
         alone = Mixture(_Constant(self), None, one, one, jnp.array(True))
-        return alone.quantile(probability, side, self.mean_and_sd())
+        return alone.quantile(probability, side, (self.mode, jnp.full_like(self.mode, jnp.inf)))
+
+    def rough_quantile(self, score: Array, near: tuple[Array, Array]) -> tuple[Array, Array]:
+        own = self.moments()[1]
+        # `near` describes a log-normal, whose squared coefficient of variation is one over a shape.
+        mode, variance = select(near[1] < 9, (near[0], jnp.expm1(near[1] ** 2)), (self.mode, own))
+        part = lambda shape, score: incomplete.rough_quantile(
+            score * jnp.sqrt(1 / (shape * own)), shape * (own / variance)
+        )
+        z = part(self.a, self.sign * score)
+        z = z if self.b is None else z - part(self.b, -self.sign * score)
+        return mode + self.sign * z, jnp.sqrt(variance) + variance
 
     def sample(self, key: Array) -> Array:
         log_gamma = lambda key, a: (

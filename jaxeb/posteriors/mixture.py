@@ -12,7 +12,7 @@ from jaxeb.core.arrays import Shape
 from jaxeb.core.functions import without_derivative
 from jaxeb.core.pytree import Pytree
 from jaxeb.numerics.implicit import implicit_root
-from jaxeb.numerics.loops import read_row, select, sum_first
+from jaxeb.numerics.loops import sum_first
 from jaxeb.numerics.roots import find_root
 from jaxeb.numerics.special import safe_sqrt
 from jaxeb.posteriors.base import Component, Distribution
@@ -29,6 +29,28 @@ class Family(Pytree):
     def at(self, node: Any) -> Component:
         """The distributions if `node` were the truth."""
         raise NotImplementedError
+
+    def average(self, function: Callable[..., Any], node: Any, inputs: Any, least: Array) -> Any:
+        """`function(self, node, *inputs)`, or its mean if the node has parts of its own.
+
+        Parts lighter than `least` may be left out.
+        """
+        return function(self, node, *inputs)
+
+
+def weighted_mean(
+    term: Callable[[Any, Array, Any], Any], rows: Any, weights: Array, inputs: Any, matters: Array
+) -> Any:
+    """The mean of `term(row, weight, inputs)`, up to the last row that matters."""
+    positions = jnp.arange(1, len(weights) + 1, dtype=jnp.int32)
+    count = jnp.max(jnp.where(matters, positions, 0))
+    weights = jnp.where(positions <= count, weights, 0)
+
+    def weighted(row: tuple[Any, Array], inputs: Any) -> Any:
+        return jax.tree.map(lambda x: row[1] * x, term(*row, inputs))
+
+    shares = weights / jnp.where(count > 0, jnp.sum(weights), 1)
+    return sum_first(weighted, (rows, shares), inputs, count)
 
 
 class Mixture(Distribution):
@@ -48,20 +70,18 @@ class Mixture(Distribution):
     reach: Array
     finite_variance: Array
 
-    def expect(self, function: Callable[..., Any], *inputs: Any, matters: Array) -> Any:
-        """The weighted sum of `function(family, node, *inputs)`, to the last node that matters."""
-        capacity = len(self.weights)
-        positions = jnp.arange(1, capacity + 1, dtype=jnp.int32)
-        count = jnp.max(jnp.where(matters, positions, 0))
-        weights = jnp.where(positions <= count, self.weights, 0)
+    def expect(self, function: Callable[..., Any], *inputs: Any, least: Array | float) -> Any:
+        """The mean of `function(family, node, *inputs)`. Weights up to `least` don't matter."""
 
-        def term(packed: Any, j: Array) -> Any:
-            family, table, inputs = packed
-            weight, node = read_row(table, j)
-            return jax.tree.map(lambda x: weight * x, function(family, node, *inputs))
+        def term(row: tuple[Any, Array], weight: Array, packed: tuple[Family, Any]) -> Any:
+            (node, least), (family, inputs) = row, packed
+            # Whatever has weight keeps its heaviest part.
+            share = jnp.where(weight > 0, jnp.minimum(least / weight, 1e-3), jnp.inf)
+            return family.average(function, node, inputs, lax.stop_gradient(share))
 
-        table = (weights / jnp.sum(weights), self.nodes)
-        return sum_first(term, capacity, (self.family, table, inputs), count)
+        least = jnp.full_like(self.weights, least)
+        rows, packed = (self.nodes, least), (self.family, inputs)
+        return weighted_mean(term, rows, self.weights, packed, self.weights > least)
 
     @property
     def _tolerance(self) -> float:
@@ -72,32 +92,27 @@ class Mixture(Distribution):
             mean, variance = family.at(node).moments()
             return mean, variance + mean**2
 
-        matters = self.weights * jnp.maximum(self.reach, 1) > self._tolerance / 4
-        mean, square = self.expect(powers, matters=matters)
+        mean, square = self.expect(powers, least=self._tolerance / 4 / jnp.maximum(self.reach, 1))
         return mean, jnp.where(self.finite_variance, safe_sqrt(square - mean**2), jnp.inf)
 
     def tail(self, x: Array, side: Array | int, inclusive: bool) -> Array:
         def beyond(family: Family, node: Any, x: Array) -> Array:
             return family.at(node).tail(x, side, inclusive)
 
-        return jnp.minimum(self.expect(beyond, x, matters=self.weights > 0), 1)
+        return jnp.minimum(self.expect(beyond, x, least=0.0), 1)
 
     def _tail_and_density(self, x: Array, probability: Array, side: Array) -> tuple[Array, ...]:
         def evaluate(family: Family, node: Any, x: Array, side: Array) -> tuple[Array, ...]:
             return family.at(node).tail_and_density(x, side)
 
-        return self.expect(
-            evaluate, x, side, matters=self.weights > 25 * self._tolerance * probability
-        )
-
-    def _guess(self, near: tuple[Array, Array]) -> tuple[Array, Array]:
-        heaviest = self.family.at(jax.tree.map(lambda column: column[0], self.nodes))
-        return select(near[1] < jnp.inf, near, heaviest.mean_and_sd())
+        return self.expect(evaluate, x, side, least=25 * self._tolerance * probability)
 
     def quantile(self, probability: Array, side: Array | int, near: tuple[Array, Array]) -> Array:
-        return solve_quantile(
-            self, probability, side, self._guess(near), error=30 * self._tolerance
-        )
+        heaviest = self.family.at(jax.tree.map(lambda column: column[0], self.nodes))
+        score = lax.stop_gradient(-side * ndtri(jnp.where(probability == 0, 0.5, probability)))
+        start, sd = lax.stop_gradient(heaviest).rough_quantile(score, lax.stop_gradient(near))
+        normal = start - score * sd, sd  # the normal distribution that has that quantile
+        return solve_quantile(self, probability, side, normal, error=30 * self._tolerance)
 
 
 class Smooth(Protocol):

@@ -51,11 +51,13 @@ class Node(Pytree):
     step: Array | None = None
     blur: Array | None = None
 
-    def at_point(self, point: Array) -> "Node":
-        """The node for one of the cubature's unscaled points."""
+    def parts(self) -> tuple["Node", Array, Array]:
+        """What the cubature's points share, their `step`s, and their weights."""
         assert self.points is not None
-        step = matmul(self.coef_root.T, self.points.rule.place(point)[0])
-        return Node(self.spread, self.coef, self.coef_root, step=step, blur=self.points.rule.blur)
+        rule = self.points.rule
+        steps = matmul(rule.placed()[0], self.coef_root)
+        shared = Node(self.spread, self.coef, self.coef_root, blur=rule.blur)
+        return shared, steps, self.points.weights
 
 
 Mix: TypeAlias = Callable[[Family], Distribution]
@@ -194,11 +196,14 @@ class Likelihood(Pytree):
         """The derivative of `value` times `per`, which keeps it from overflowing."""
         raise NotImplementedError
 
-    def integrated(self, spread: Array, reference: Node | None) -> tuple[Node, Array]:
+    def integrated(self, spread: Array, peak: tuple[Node, Array] | None) -> tuple[Node, Array]:
         """The coefficients' whole posterior, and the exact restricted log likelihood.
 
-        That is measured from the reference's, so it stays accurate however many units there are.
-        With no reference, this is the only node.
+        That is measured from the peak's, so it stays accurate however many units there are.
+
+        Args:
+            peak: The peak's node, and the log prior odds of `spread` against it, which say how
+                much care it deserves. None if this is the only node.
         """
         raise NotImplementedError
 

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxeb.core.arrays import ArrayLike
+from jaxeb.numerics.special import log1p
 from jaxeb.numerics.stirling import negative_binomial_kernel, poisson_constant
 from jaxeb.observations.base import Observation
 from jaxeb.observations.poisson import Poisson
@@ -56,7 +57,7 @@ class PoissonGamma(Pair):
         grown = jnp.where(
             mirrored, jnp.expm1(jnp.minimum(-move, 60)), jnp.expm1(jnp.minimum(move, 60))
         )
-        logs = jnp.log1p(jnp.minimum(odds, 1) / (1 + odds) * grown)
+        logs = log1p(jnp.minimum(odds, 1) / (1 + odds) * grown)
         logs += jnp.where((mirrored == (move < 0)) & (odds > 0), far, 0)
         shape = 1 / spread
         return jnp.where(mirrored, -shape, self.counts) * move - (self.counts + shape) * logs

@@ -9,14 +9,17 @@ from jax import Array, lax
 from jaxeb.core.arrays import ArrayLike
 from jaxeb.core.checks import Check
 from jaxeb.numerics.implicit import implicit_root
+from jaxeb.numerics.linalg import matmul
 from jaxeb.numerics.roots import find_root
 from jaxeb.numerics.stirling import log_gamma_mean, log_gamma_variance, poisson_constant
 from jaxeb.observations.base import Observation
 from jaxeb.observations.sample_variance import SampleVariance
 from jaxeb.posteriors.gamma_beta import LinkedShapes
 from jaxeb.posteriors.links import LOG
+from jaxeb.priors.conjugate import Node
 from jaxeb.priors.gamma import PoissonGamma
 from jaxeb.priors.linked import LinkedPrior
+from jaxeb.priors.linked_likelihood import LinkedLikelihood
 from jaxeb.priors.pairs import Pair, average
 
 
@@ -92,33 +95,44 @@ class VarianceInverseGamma(Pair):
     def shrinkage(self, shift: Array, spread: Array) -> Array:
         return 1 / (1 + self.precision.counts * 2 * spread)
 
-    def _ratios(self) -> tuple[Array, Array]:
-        """Each s² over its centre, and 2/df."""
-        inverse = 1 / jnp.where(self._observed, self.precision.counts, 1)
-        return jnp.where(self._observed, self.precision.expected * inverse, 1), inverse
 
-    def log_moments(self) -> tuple[Array, Array]:
-        ratios, inverse = self._ratios()
-        return jnp.log(ratios) - log_gamma_mean(inverse), log_gamma_variance(inverse)
+class VarianceLikelihood(LinkedLikelihood):
+    """Variances also have Smyth's (2004) estimates, from the moments of their logarithms."""
 
-    def matched_spread(self, variance: Array) -> Array:
-        excess = lambda t, target: jnp.log(log_gamma_variance(jnp.exp(t)) / target)
-        target = jnp.where(variance > 0, variance, 1)
+    pair: VarianceInverseGamma
 
-        def propose(t: Array) -> tuple[Array, Array, Array]:
-            value, slope = jax.value_and_grad(excess)(t, lax.stop_gradient(target))
-            return -value / slope, value < 0, value**2 < jnp.finfo(t.dtype).eps
+    def moment_node(self, spread: Array | None) -> Node:
+        observed, design, df = self.observed, self.model.design, self.residual_df
+        inverse = 1 / jnp.where(observed, self.pair.precision.counts, 1)
+        ratios = jnp.where(observed, self.pair.precision.expected * inverse, 1)
+        logs = jnp.log(ratios) - log_gamma_mean(inverse)
+        coef, root = self.least_squares(logs, observed.astype(logs.dtype))
+        residuals = logs - matmul(self.columns.T, coef)
+        if design.intercept is not None:  # the logarithms' mean is not the given centre
+            residuals, df = residuals - average(residuals, observed), df - 1
+        variance = self._total(residuals**2) / jnp.maximum(df, 1)
+        if spread is None:
+            spread = _matched_spread(variance - average(log_gamma_variance(inverse), observed))
+        if design.intercept is None:
+            coef += log_gamma_mean(2 * spread) * self.unit_intercept()
+        if design.basis is None and len(coef):
+            pooled = jnp.log(jnp.maximum(average(ratios, observed), 1e-30))
+            coef = jnp.where(spread > 0, coef, pooled)
+        return Node(spread, coef, root * jnp.sqrt(variance + 1e-30))
 
-        root = find_root(propose, jnp.log(lax.stop_gradient(target)), 100.0)
-        return jnp.where(
-            variance > 0, jnp.exp(implicit_root(excess, root, target, variance > 0)) / 2, 0
-        )
 
-    def link_bias(self, spread: Array) -> Array:
-        return -log_gamma_mean(2 * spread)
+def _matched_spread(variance: Array) -> Array:
+    """The spread that gives log θ this variance."""
+    excess = lambda t, target: jnp.log(log_gamma_variance(jnp.exp(t)) / target)
+    target = jnp.where(variance > 0, variance, 1)
 
-    def pooled_shift(self) -> Array:
-        return jnp.log(jnp.maximum(average(self._ratios()[0], self._observed), 1e-30))
+    def propose(t: Array) -> tuple[Array, Array, Array]:
+        value, slope = jax.value_and_grad(excess)(t, lax.stop_gradient(target))
+        return -value / slope, value < 0, value**2 < jnp.finfo(t.dtype).eps
+
+    root = find_root(propose, jnp.log(lax.stop_gradient(target)), 100.0)
+    root = implicit_root(excess, root, target, variance > 0)
+    return jnp.where(variance > 0, jnp.exp(root) / 2, 0)
 
 
 class InverseGammaPrior(LinkedPrior):
@@ -146,6 +160,7 @@ class InverseGammaPrior(LinkedPrior):
     observation: ClassVar[type[Observation]] = SampleVariance
     domain: ClassVar[str] = "positive"
     pair: ClassVar[type[Pair]] = VarianceInverseGamma
+    marginal: ClassVar[type[LinkedLikelihood]] = VarianceLikelihood
     centre_name: ClassVar[str] = "scale"
     methods: ClassVar[tuple[str, ...]] = ("bayes", "ml", "moments")
 

@@ -1,5 +1,6 @@
 """The marginal likelihood of a `Pair`: a generalised linear model at each spread."""
 
+from functools import partial
 from typing import Any, ClassVar, Self
 
 import chex
@@ -8,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxeb.core.pytree import static
-from jaxeb.numerics.cubature import Cubature
+from jaxeb.numerics.cubature import LATTICE_DIMENSIONS, Cubature, Lattice, Sample
 from jaxeb.numerics.linalg import (
     diagonal,
     inner_products,
@@ -17,7 +18,7 @@ from jaxeb.numerics.linalg import (
     matmul,
     solve,
 )
-from jaxeb.numerics.loops import read_row, select, sum_first
+from jaxeb.numerics.loops import map_first, select
 from jaxeb.posteriors.links import FAR
 from jaxeb.priors.conjugate import Likelihood, Model, Node, Points
 from jaxeb.priors.pairs import Pair, average
@@ -32,6 +33,7 @@ class LinkedLikelihood(Likelihood):
     weights come from a cubature, because with few events their posterior is far from normal.
 
     Attributes:
+        columns: As `LinkedModel.columns` gives them.
         mean_row: The columns' averages: the coefficients' effect on the typical unit.
         slope_precision: The precision of the coefficients' normal prior.
         start: Where Newton's method begins.
@@ -55,7 +57,7 @@ class LinkedLikelihood(Likelihood):
         cls, model: Model, pair: Pair, columns: Array, observed: Array, rough: tuple[Array, Array]
     ) -> Self:
         """`rough` holds approximate shifts and their weights."""
-        chex.assert_shape([observed, *rough], columns.shape[1:])
+        chex.assert_equal_shape([observed, *rough])
         columns = jnp.where(observed, columns, 0) if model.design.basis is not None else columns
         count = jnp.sum(observed, dtype=columns.dtype)
         mean_row = average(columns, observed)
@@ -79,9 +81,7 @@ class LinkedLikelihood(Likelihood):
         )
 
         constant = lax.stop_gradient(draft)
-        start = solve(
-            constant._root(rough[1], 0), inner_products(constant.columns, rough[1] * rough[0])
-        )
+        start, _ = constant.least_squares(*rough)
         start = _newton(constant._replace(start=start), 0.1 * one, True)
         floor = constant.pair.finest_spread(matmul(constant.columns.T, start))
         return draft._replace(start=start, floor=floor)
@@ -131,8 +131,22 @@ class LinkedLikelihood(Likelihood):
         """A sum over the observed units. XLA's CPU code is also faster for the `where`."""
         return jnp.sum(jnp.where(self.observed, terms, 0))
 
+    def _project(self, terms: Array) -> Array:
+        """Each column's inner product with the terms, which are 0 for unobserved units."""
+        if self.model.design.basis is None:
+            return jnp.full(len(self.columns), self._total(terms))
+        return inner_products(self.columns, terms)
+
+    def least_squares(self, shifts: Array, weights: Array) -> tuple[Array, Array]:
+        """The coefficients that come nearest these shifts, and their `Node.coef_root`."""
+        root = self._root(weights, 0)
+        return solve(root, self._project(weights * shifts)), root
+
     def _root(self, weights: Array, extra: Array | int) -> Array:
-        gram = inner_products(self.columns * weights, self.columns) + extra
+        if self.model.design.basis is None:
+            gram = self._project(weights)[:, None] * self.columns.T + extra
+        else:
+            gram = inner_products(self.columns * weights, self.columns) + extra
         ridge = jnp.where(self.residual_df < 0, 1, 1e-12).astype(gram.dtype)
         # A level of a factor with no events has its maximum at infinity, where `gram` is singular.
         ridge += (
@@ -148,7 +162,7 @@ class LinkedLikelihood(Likelihood):
     ) -> tuple[Array, Array, Array]:
         """The gradient in the coefficients; the units' weights; and the prior's curvature."""
         scores, weights = self.pair.derivatives(matmul(self.columns.T, coef), spread)
-        gradient = inner_products(self.columns, scores)
+        gradient = self._project(scores)
         if not restricted:
             return gradient, weights, jnp.zeros_like(self.slope_precision)
         slope, bend = jax.value_and_grad(jax.grad(self._log_prior_of_typical))(
@@ -195,81 +209,65 @@ class LinkedLikelihood(Likelihood):
         node = self._fit(spread, restricted)
         if restricted:
             return node
-        end = self._extreme * FAR * self._unit_intercept()
+        end = self._extreme * FAR * self.unit_intercept()
         return node._replace(coef=jnp.where(self._extreme == 0, node.coef, end))
 
-    def _unit_intercept(self) -> Array:
+    def unit_intercept(self) -> Array:
         """The coefficients that shift every unit by 1."""
         ones = self.observed.astype(self.columns.dtype)
-        return lax.stop_gradient(solve(self._root(ones, 0), inner_products(self.columns, ones)))
+        return lax.stop_gradient(self.least_squares(ones, ones)[0])
 
-    def integrated(self, spread: Array, reference: Node | None) -> tuple[Node, Array]:
+    def integrated(self, spread: Array, peak: tuple[Node, Array] | None) -> tuple[Node, Array]:
         node = self._fit(spread, True)
-        gain = jnp.zeros_like(spread) if reference is None else node.height - reference.height  # type: ignore[operator]
+        gain = jnp.zeros_like(spread) if peak is None else node.height - peak[0].height  # type: ignore[operator]
         node = node._replace(height=None)
         if not len(self.columns):
             return node, gain
-        rule = self._cubature(node, gain, fine=reference is None)
-        count, capacity = rule.count, len(rule.points)
-        logs = sum_first(_at_point, capacity, (self, node, rule), count)
-        if not rule.is_lattice:
-            # In many dimensions a few points could take all the weight. Flatten them if so.
-            centre = jnp.mean(logs)
-            logs = centre + (logs - centre) / jnp.sqrt(jnp.maximum(jnp.var(logs), 1))
-        logs -= self._relative(node, jnp.zeros_like(node.coef), rule.fine)
-        logs = jnp.where(jnp.arange(capacity) < count, logs, -jnp.inf)
+        rule = lax.stop_gradient(self._cubature(node, None if peak is None else gain + peak[1]))
+        (points, volumes), count = rule.placed(), rule.count
+        logs = map_first(partial(_at_point, smooth=rule.fine), points, (self, node), count)
+        logs = rule.tempered(logs - logs[0] + volumes)
+        logs = jnp.where(jnp.arange(len(points)) < count, logs, -jnp.inf)
         weights = jnp.exp(jnp.minimum(logs, 50))
         total = jnp.sum(weights)
         return node._replace(points=Points(rule, weights / total)), gain + jnp.log(total)
 
-    def _cubature(self, node: Node, gain: Array, fine: bool) -> Cubature:
+    def _cubature(self, node: Node, log_odds: Array | None) -> Cubature:
+        """A rule for a spread with these odds against the peak, or for the only spread."""
         effects = matmul(node.coef_root, self.columns)
         sd = jnp.sqrt(average(effects**2, self.observed) + 1e-30)
         largest = jnp.max(jnp.abs(effects), axis=-1) + 1e-15
         variances = self.pair.link_variance(matmul(self.columns.T, node.coef), node.spread)
         width = jnp.sqrt(average(jnp.minimum(variances, 1e6), self.observed) + 1e-30)
+        effort, odds, fine = jnp.full_like(width, 3), jnp.ones_like(width), log_odds is None
+        if log_odds is not None:
+            # The skewness is about the largest effect. It counts double where the prior is too
+            # narrow to hide it, and an unlikely spread's errors count for less.
+            skew, odds = jnp.max(largest), jnp.exp(jnp.minimum(log_odds, 0))
+            skew *= 1 + skew**2 / (skew**2 + width**2)
+            effort = jnp.where((skew < 2) & (skew**4 * odds < 0.012), 2, effort)
+            effort = jnp.where((skew < 2) & (skew**2 * odds < 0.004), 1, effort)
+        if len(self.columns) > LATTICE_DIMENSIONS:
+            return Sample(effort, fine, jnp.log(node.spread + 1e-30), len(self.columns))
         # Steps may grow where the prior's own width blurs them, up to the scale of the link's bend.
         step = jnp.minimum(
             jnp.clip(2 * width / largest, 0.8, 1.3), jnp.clip(width / 3, 0.4, 0.8) / largest
         )
-        # An unlikely spread's integral need not be as accurate.
-        care = jnp.where(lax.stop_gradient(gain) < -10, 0.5, 1)
-        return Cubature(step, (4 + 5 * sd + fine) * care, fine)
+        return Lattice(effort, fine, step, (4 + 5 * sd + fine) * jnp.where(odds < 5e-5, 0.5, 1))
 
     def _relative(self, node: Node, step: Array, smooth: bool) -> Array:
         """The log posterior density a `step` from the node's coefficients, up to a constant."""
         shift = matmul(self.columns.T, node.coef)
-        move = step[0] if self.model.design.basis is None else matmul(self.columns.T, step)
+        move = matmul(self.columns.T, step)
         # `change` is the faster, but has no derivative at a spread of 0, which may be given.
         change = Pair.change if smooth else type(self.pair).change
         terms = change(self.pair, shift, move, node.spread)
-        return jnp.sum(terms) + self._log_prior(node.coef + step, node.spread)
-
-    def moment_node(self, spread: Array | None) -> Node:
-        """Smyth's (2004) estimates, from the mean and variance of the logarithms."""
-        estimates, noise = self.pair.log_moments()
-        ones = self.observed.astype(estimates.dtype)
-        root = self._root(ones, 0)
-        coef = solve(root, inner_products(self.columns, ones * estimates))
-        residuals, df = estimates - matmul(self.columns.T, coef), self.residual_df
-        if self.model.design.intercept is not None:  # the logarithms' mean is not the given centre
-            residuals, df = residuals - average(residuals, self.observed), df - 1
-        variance = self._total(residuals**2) / jnp.maximum(df, 1)
-        if spread is None:
-            spread = self.pair.matched_spread(variance - average(noise, self.observed))
-        if self.model.design.intercept is None:
-            coef -= self.pair.link_bias(spread) * self._unit_intercept()
-        if self.model.design.basis is None and len(coef):
-            coef = select(spread > 0, coef, self.pair.pooled_shift()[None])
-        return Node(spread, coef, root * jnp.sqrt(variance + 1e-30))
+        return self._total(terms) + self._log_prior(node.coef + step, node.spread)
 
 
-def _at_point(inputs: tuple[LinkedLikelihood, Node, Cubature], j: Array) -> Array:
-    """Point j's log weight, in its own slot of a row of zeros."""
-    likelihood, node, rule = inputs
-    z, volume = rule.place(read_row(jnp.asarray(rule.points, node.coef.dtype), j))
-    value = likelihood._relative(node, matmul(node.coef_root.T, z), rule.fine) + volume
-    return jnp.where(jnp.arange(len(rule.points)) == j, value, 0)
+def _at_point(point: Array, inputs: tuple[LinkedLikelihood, Node], smooth: bool) -> Array:
+    likelihood, node = inputs
+    return likelihood._relative(node, matmul(node.coef_root.T, point), smooth)
 
 
 def _newton(likelihood: LinkedLikelihood, spread: Array, restricted: bool) -> Array:
@@ -284,9 +282,7 @@ def _newton(likelihood: LinkedLikelihood, spread: Array, restricted: bool) -> Ar
             cautious = likelihood._root(jnp.abs(weights), likelihood.slope_precision * restricted)
             root = select(jnp.isfinite(jnp.sum(root)), root, cautious)
         step = solve(root, gradient)
-        moves = (
-            step if likelihood.model.design.basis is None else matmul(likelihood.columns.T, step)
-        )
+        moves = matmul(likelihood.columns.T, step)
         longest, promised = jnp.max(jnp.abs(moves)), jnp.sum(gradient * step)
         damping = jnp.where(longest > 0.5, (0.5 + 0.5 * jnp.log(2 * longest)) / longest, 1)
         close = (longest**2 < eps**0.6) & (

@@ -108,9 +108,9 @@ class NormalLikelihood(Likelihood):
             terms += fit.weights * jnp.sum(matmul(fit.root, self.columns) ** 2, axis=0)
         return 0.5 * self._total(fit.weights * terms) * (per / fit.unit)
 
-    def integrated(self, spread: Array, reference: Node | None) -> tuple[Node, Array]:
+    def integrated(self, spread: Array, peak: tuple[Node, Array] | None) -> tuple[Node, Array]:
         node = self.node(spread, True)
-        return node, self._log_ratio(node, reference or node)
+        return node, self._log_ratio(node, peak[0] if peak else node)
 
     def _log_ratio(self, node: Node, reference: Node) -> Array:
         # Every term is a difference in its own right, and all those in a sum have one sign.

@@ -99,22 +99,6 @@ class Pair(Pytree):
         """The weight on the prior."""
         raise NotImplementedError
 
-    def log_moments(self) -> tuple[Array, Array]:
-        """Unbiased estimates of the shift plus noise, and the noise's variances, for "moments"."""
-        raise NotImplementedError
-
-    def matched_spread(self, variance: Array) -> Array:
-        """For "moments": the spread that gives the link this variance."""
-        raise NotImplementedError
-
-    def link_bias(self, spread: Array) -> Array:
-        """For "moments": the prior's mean on the link's scale, less its centre."""
-        raise NotImplementedError
-
-    def pooled_shift(self) -> Array:
-        """For "moments": the common shift, if the spread is 0."""
-        raise NotImplementedError
-
 
 def moderate_exp(x: Array) -> Array:
     """exp(x), capped where its square would soon overflow."""
