@@ -2,6 +2,7 @@
 
 from jaxeb import datasets
 from jaxeb.core.status import Status
+from jaxeb.decisions import discoveries, ranks, total
 from jaxeb.evaluation.evaluate import evaluate
 from jaxeb.evaluation.result import Evaluation
 from jaxeb.evaluation.sure import sure
@@ -61,6 +62,7 @@ __all__ = [
     "baranchik_r",
     "compound_sign",
     "datasets",
+    "discoveries",
     "evaluate",
     "fit",
     "half_normal",
@@ -71,10 +73,12 @@ __all__ = [
     "missing_mass",
     "moderated_t",
     "morris_minimax",
+    "ranks",
     "robbins",
     "strawderman",
     "strawderman_properties",
     "sure",
+    "total",
     "tweedie",
     "tweedie_natural",
     "unseen_species",
