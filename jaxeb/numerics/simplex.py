@@ -14,9 +14,9 @@ from jax import Array, lax
 from jaxeb.numerics import quadratic
 from jaxeb.numerics.blocks import split
 from jaxeb.numerics.loops import select
+from jaxeb.numerics.tables import Likelihoods, contract
 
 _MAX_PASSES = 300
-_STORED_BYTES = 2**30  # a larger table is recomputed on every pass
 _WORKING_SET = 32
 _DRAWS = 4096
 
@@ -42,13 +42,6 @@ class _Point(NamedTuple):
     pull: Array
 
 
-def _contract(table: Array, vector: Array, axis: int) -> Array:
-    """A matrix product on jaxlib 0.10, and a sum on later ones: each is far faster there."""
-    if jax.__version_info__ < (0, 11):
-        return jnp.matmul(*((table, vector) if axis else (vector, table)), precision="highest")
-    return jnp.sum(table * jnp.expand_dims(vector, 1 - axis), axis=axis)
-
-
 class _Problem:
     """Below cᵢ/2 the logarithm continues as a parabola. That makes any w legal, and leaves the
     solution alone, because there fᵢ ≥ cᵢ when each item's largest likelihood is 1.
@@ -62,45 +55,19 @@ class _Problem:
         self.share = split(counts / jnp.maximum(total, 1), size, pad_with_zeros=True)
         self.floor = 0.5 / jnp.maximum(total, 1)
         self.eps = jnp.finfo(counts.dtype).eps
-
-        def table(block: Any) -> Array:
-            logs = log_table(block)
-            # Products of smaller entries would be subnormal.
-            logs = logs - jnp.max(logs, axis=0)
-            return jnp.where(logs < -40, 0, jnp.exp(logs))
-
-        self.fresh_table, self.items, self.last = table, items, len(counts) - 1
-        self.table, self.blocks = table, split(items, size)
-        if self.share.size * size * counts.dtype.itemsize <= _STORED_BYTES:
-            self.table, self.blocks = lambda block: block, self._scan(lambda t: (None, t))[1]
-
-    def _scan(self, function: Callable[..., Any], *per_item: Array) -> Any:
-        """`function(table, *per_item)` gives a term to sum over the blocks, and one to stack."""
-        visit = lambda block: function(self.table(block[0]), *block[1:])
-        first = jax.tree.map(lambda x: x[0], (self.blocks, *per_item))
-        if len(self.share) == 1:
-            total, kept = visit(first)
-            return total, jax.tree.map(lambda x: x[None], kept)
-
-        def add(state: Any, block: Any) -> Any:
-            term, kept = visit(block)
-            if term is None:
-                return state, kept
-            total, lost = state  # Kahan's sum: the gap is only as good as this gradient
-            term -= lost
-            return (total + term, (total + term - total) - term), kept
-
-        zero = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), jax.eval_shape(visit, first)[0])
-        (total, _), kept = lax.scan(add, (zero, zero), (self.blocks, *per_item))
-        return total, kept
+        self.table, self.items, self.last = (
+            Likelihoods(log_table, items, size),
+            items,
+            len(counts) - 1,
+        )
 
     def evaluate(self, w: Array) -> tuple[Array, Array]:
         def visit(table: Array, share: Array) -> tuple[Array, Array]:
-            f = _contract(table, w, 0)
+            f = contract(table, w, 0)
             floored = jnp.maximum(f, self.floor)
-            return _contract(table, share * (2 - f / floored) / floored, 1), f
+            return contract(table, share * (2 - f / floored) / floored, 1), f
 
-        return self._scan(visit, self.share)
+        return self.table.scan(visit, self.share)
 
     def improves(self, old: _Point, w: Array, f: Array) -> Array:
         """Armijo's test, summing each item's own change so that nothing cancels."""
@@ -134,7 +101,7 @@ class _Problem:
 
         if self.share.size <= 8 * draws or self.size <= _WORKING_SET:
             root = jnp.sqrt(curvature)
-            return lambda chosen: self._scan(lambda t, r: (gram(t, r, chosen), None), root)[0]
+            return lambda chosen: self.table.scan(lambda t, r: (gram(t, r, chosen), None), root)[0]
 
         # Chances in proportion to 1/f give the tails as many draws as the bulk. The draws are
         # systematic, and start elsewhere at each step, so that no error persists.
@@ -144,7 +111,7 @@ class _Problem:
         drawn = jnp.minimum(jnp.searchsorted(running, levels * (running[-1] / draws)), self.last)
         weight = curvature.ravel()[drawn] * running[-1] / (draws * chance[drawn])
         root = jnp.sqrt(jnp.where(chance[drawn] > 0, weight, 0))
-        table = self.fresh_table(jax.tree.map(lambda x: x[drawn], self.items))
+        table = self.table.of(jax.tree.map(lambda x: x[drawn], self.items))
         # By Jensen's inequality the diagonal is at least pull², even where the draws miss it.
         missed = jnp.maximum(point.pull**2 / 2 - jnp.sum((root * table) ** 2, axis=1), 0)
         return lambda chosen: (
@@ -190,7 +157,7 @@ class _Problem:
         few = jnp.where(best, pooled.sum(axis=1, keepdims=True), 0).ravel()[: self.size]
         # Spaced components can't serve widely spread data, and Newton's method would crawl.
         some = lambda x: x[: self.last + 1 : self.last // 512 + 1]
-        table, share = self.fresh_table(jax.tree.map(some, self.items)), some(self.share.ravel())
+        table, share = self.table.of(jax.tree.map(some, self.items)), some(self.share.ravel())
         f = jnp.maximum(jnp.matmul(jnp.stack([few, w]), table), self.floor)
         return jnp.where(jnp.sum(share * (jnp.log(f[0] / f[1]) + 0.5)) > 0, few, w)
 

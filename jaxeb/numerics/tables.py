@@ -1,0 +1,68 @@
+"""A table of likelihoods, components × items, that a solver passes over many times."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxeb.numerics.blocks import split
+
+_STORED_BYTES = 2**30  # a larger table is recomputed on every pass
+
+
+def contract(table: Array, vector: Array, axis: int) -> Array:
+    """The sum of table × vector along one axis.
+
+    On a CPU, some jaxlibs take eight times as long over a matrix-vector product as others, and
+    some three times as long over the plain sum. All are quick with a product of two matrices.
+    """
+    twice = jnp.stack([vector, vector], axis)
+    pair = (table, twice) if axis else (twice, table)
+    return lax.index_in_dim(jnp.matmul(*pair, precision="highest"), 0, axis, keepdims=False)
+
+
+class Likelihoods:
+    """The table in blocks of items, with each item's largest likelihood scaled to 1.
+
+    Args:
+        log_table: Maps a block of `items` to their log likelihoods, with a row per component.
+        items: A pytree with the items along its first axis.
+        size: The number of components.
+    """
+
+    def __init__(self, log_table: Callable[[Any], Array], items: Any, size: int) -> None:
+        self._log_table, self._blocks, self._stored = log_table, split(items, size), False
+        self._count = len(jax.tree.leaves(self._blocks)[0])
+        block = jax.eval_shape(self.of, jax.tree.map(lambda x: x[0], self._blocks))
+        if self._count * block.size * block.dtype.itemsize <= _STORED_BYTES:
+            self._blocks, self._stored = self.scan(lambda table: (None, table))[1], True
+
+    def of(self, items: Any) -> Array:
+        """The table for any items, computed afresh."""
+        logs = self._log_table(items)
+        logs = logs - jnp.max(logs, axis=0)
+        # Products of smaller entries would be subnormal.
+        return jnp.where(logs < -40, 0, jnp.exp(logs))
+
+    def scan(self, function: Callable[..., Any], *per_item: Array) -> Any:
+        """`function(table, *per_item)` gives a term to sum over the blocks, and one to stack."""
+        visit = lambda block: function(block[0] if self._stored else self.of(block[0]), *block[1:])
+        first = jax.tree.map(lambda x: x[0], (self._blocks, *per_item))
+        if self._count == 1:
+            total, kept = visit(first)
+            return total, jax.tree.map(lambda x: x[None], kept)
+
+        def add(state: Any, block: Any) -> Any:
+            term, kept = visit(block)
+            if term is None:
+                return state, kept
+            total, lost = state  # Kahan's sum: a solver is only as good as its gradient
+            term -= lost
+            return (total + term, (total + term - total) - term), kept
+
+        zero = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), jax.eval_shape(visit, first)[0])
+        # Derivatives look a block up again, and keep no copy of it.
+        (total, _), kept = lax.scan(jax.checkpoint(add), (zero, zero), (self._blocks, *per_item))
+        return total, kept
