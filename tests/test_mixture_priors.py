@@ -9,7 +9,7 @@ from oracles import reference
 from scipy import optimize, special, stats
 
 import jaxeb as eb
-from jaxeb.numerics import simplex
+from jaxeb.numerics import simplex, tables
 from jaxeb.priors.regression import Units
 
 REFERENCE = reference("nonparametric")
@@ -62,11 +62,28 @@ def test_log_spline_matches_deconvolver():
     assert_allclose(fit.prior.weights, case["weights"], rtol=1e-4)
 
 
+def test_log_spline_leaves_precise_units_where_they_are():
+    rng, index = np.random.default_rng(6), np.arange(2000)
+    for se in (np.where(index < 50, 1e-3, 1), index * 0 + 1e-3, 10 ** rng.uniform(-4, 0, 2000)):
+        y, precise = rng.normal(rng.normal(0, 2, 2000), se), se <= 1e-3
+        fit = eb.fit(eb.Normal(y, se=se), eb.LogSplinePrior())
+        assert fit.status == eb.Status.OK
+        assert np.max(np.abs((fit.mean - y) / se)[precise]) < 0.1
+        assert_allclose(fit.sd[precise], se[precise], rtol=0.01)
+
+
+def test_a_far_component_is_accurate_if_it_has_all_the_weight():
+    prior = eb.NonparametricPrior(support=[1e-5, 30.0], weights=[1.0, 0.0], bandwidth=0.3)
+    z = np.linspace(-16, 0, 20_001)
+    mass = special.softmax(30 * z - np.exp(z) + stats.norm.logpdf(z, np.log(1e-5), 0.3))
+    assert_allclose(eb.fit(eb.Poisson([30]), prior).mean, mass @ np.exp(z), rtol=1e-4)
+
+
 def test_solver_recovers_from_a_zero_weight_without_storing_its_table(monkeypatch):
     case = REFERENCE["hard_cases"]["npmle_false_convergence"]
     y, grid = (np.float32(case["input"][name]) for name in ("y", "grid"))
     y = np.tile(y, 8001)  # several blocks, the last of them padded
-    monkeypatch.setattr(simplex, "_STORED_BYTES", 0)
+    monkeypatch.setattr(tables, "_STORED_BYTES", 0)
     log_table = lambda block: -0.5 * (block - grid[:, None]) ** 2
     start = np.float32([0.5, 0.5, 0])
     solution = jax.jit(lambda y: simplex.mixture_weights(log_table, y, y * 0 + 1, 3, None, start))(
@@ -295,6 +312,8 @@ def test_an_estimated_mean_does_not_make_discoveries_of_null_effects():
         (lambda: eb.NonparametricPrior(support=[0, 1], weights=[0, 0]), "can't all be 0"),
         (lambda: eb.NonparametricPrior(support=[0, 1], size=5), "Drop `size`"),
         (lambda: eb.NonparametricPrior(size=10**6), "the limit is 2000"),
+        (lambda: eb.LogSplinePrior(support=np.broadcast_to(1, 10**12)), "the limit is 2000"),
+        (lambda: eb.ScaleMixturePrior(scales=[1.0] * 2001), "the limit is 2000"),
         (lambda: eb.NonparametricPrior(bandwidth=-1), "`bandwidth` is -1"),
         (lambda: eb.ScaleMixturePrior(scales=2.0), "a value per component"),
         (lambda: eb.PointNormalPrior(null_weight=2), "from 0 to 1"),

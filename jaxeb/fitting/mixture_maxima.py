@@ -10,9 +10,11 @@ import optax
 from jax import Array, lax
 
 from jaxeb.fitting.mixture_objective import Objective, location_derivatives
+from jaxeb.numerics.blocks import split
 from jaxeb.numerics.climb import climb
 from jaxeb.numerics.roots import Bracket, safeguard
 from jaxeb.numerics.simplex import mixture_weights
+from jaxeb.numerics.tables import Likelihoods, contract
 from jaxeb.priors.grids import Rough
 from jaxeb.priors.log_spline import LogSplinePrior
 from jaxeb.priors.mixture import FreeWeights, MixturePrior
@@ -108,15 +110,30 @@ def _mean_and_weights(prior: Any, objective: Objective) -> Peak:
 
 @find_peak.register
 def _log_spline(prior: LogSplinePrior, objective: Objective, optimizer: Optimizer) -> Peak:
+    coordinates, units = objective.coordinates, objective.units
+    kernels, dtype = prior.kernels(coordinates.unit), units.data.dtype
+    table = Likelihoods(lambda block: kernels.table(block).log_likelihood, units, prior.size)
+    used = split(units.data.observed.astype(dtype), prior.size, pad_with_zeros=True)
+
+    def log_likelihood(x: Array) -> Array:
+        """The objective's, less a constant, from a table that is worked out once."""
+        weights = coordinates.filled(x).proportions()
+        term = lambda rows, used: (
+            jnp.sum(jnp.log(jnp.where(used > 0, contract(rows, weights, 0), 1))),
+            None,
+        )
+        return table.scan(term, used)[0] / objective.count
+
     # The penalty has a cusp at 0, which is the maximum unless the likelihood is steeper there.
     zero = jnp.zeros(prior.basis_size, prior.penalty.dtype)
-    slope = jax.grad(objective.log_likelihood)(zero)
+    slope = jax.grad(log_likelihood)(zero)
     steepness = jnp.linalg.norm(slope)
     excess = steepness - prior.penalty * prior.size**0.5 / objective.count
     flat = ~(excess > 0)
     # The likelihood's curvature is at most the basis's, so this step is sure to go up.
     start = jnp.where(flat, 0, slope * excess / (steepness * prior.basis_size))
-    x, converged = climb(objective.value, start, optimizer=optimizer, skip=flat)
+    value = lambda x: log_likelihood(x) + objective.extra(x)
+    x, converged = climb(value, start, optimizer=optimizer, skip=flat)
     return Peak(x, jnp.full(x.shape, ~flat), converged)
 
 

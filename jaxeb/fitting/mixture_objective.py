@@ -11,6 +11,7 @@ from jax.scipy.special import ndtri
 
 from jaxeb.core.pytree import Pytree, static
 from jaxeb.fitting.learned import Intervals
+from jaxeb.fitting.mixture_posteriors import MixturePosteriors
 from jaxeb.numerics.blocks import map_blocks, split
 from jaxeb.numerics.linalg import diagonal, inner_products, inverse_cholesky
 from jaxeb.priors.kernels import combine
@@ -77,9 +78,14 @@ class Coordinates(Pytree):
         """The prior at x."""
         return self.prior._replace(**self.fields(x))
 
-    def intervals(self, x: Array, units: Units, tail: Array, pooled: Array) -> Intervals:
-        """Wald limits, from the outer product of the units' scores, cut to each field's range."""
-        lower, upper, precision = self.ranges
+    @property
+    def only_weights(self) -> bool:
+        """Whether the components are the same at every x."""
+        return not {"mean", "variance"} & set(self.prior.unknown)
+
+    def error_root(self, x: Array, units: Units, precision: Array | float = 0.0) -> Array:
+        """R such that RᵀR is the covariance of x, by the outer product of the units' scores."""
+        _, upper, least = self.ranges
         used = units.data.instructive.astype(x.dtype)
 
         def add(total: Array, block: tuple[Units, Array]) -> tuple[Array, None]:
@@ -88,14 +94,18 @@ class Coordinates(Pytree):
 
         rows = len(x) * len(self.filled(x).proportions())
         blocks = (split(units, rows), split(used, rows, pad_with_zeros=True))
-        information = lax.scan(add, jnp.diag(jnp.asarray(precision)), blocks)[0]
+        information = lax.scan(add, jnp.diag(jnp.asarray(least) + precision), blocks)[0]
         if "weights" in self.prior.unknown:  # their sum is known
             weights = (upper == 1).astype(x.dtype)
             information += (1 + jnp.sum(used)) * np.outer(weights, weights)
         size = lax.stop_gradient(jnp.sqrt(diagonal(information)))
         ridge = 2 * len(x) * jnp.finfo(x.dtype).eps * jnp.eye(len(x), dtype=x.dtype)
-        root = inverse_cholesky(information / size / size[:, None] + ridge)
-        sd = jnp.linalg.norm(root, axis=0) / size
+        return inverse_cholesky(information / size / size[:, None] + ridge) / size
+
+    def intervals(self, x: Array, units: Units, tail: Array, pooled: Array) -> Intervals:
+        """Wald limits, cut to each field's range."""
+        lower, upper, _ = self.ranges
+        sd = jnp.linalg.norm(self.error_root(x, units), axis=0)
         margin = jnp.where(pooled, -ndtri(tail) * sd, jnp.inf)
         columns = [self.fields(jnp.clip(end, lower, upper)) for end in (x - margin, x + margin)]
         return {name: (v, columns[0][name], columns[1][name]) for name, v in self.fields(x).items()}
@@ -103,9 +113,7 @@ class Coordinates(Pytree):
 
 def log_marginals(prior: MixturePrior, units: Units, unit: Array) -> Array:
     """Each unit's log likelihood under a filled-in prior."""
-    kernels, weights = prior.kernels(unit), prior.proportions()
-    marginal = lambda block: combine(weights, kernels.table(block).log_likelihood)[1]
-    return map_blocks(marginal, units, len(weights) * kernels.depth(units.data))
+    return MixturePosteriors.under(prior, unit, units).log_marginals()
 
 
 def location_derivatives(prior: MixturePrior, units: Units, unit: Array) -> tuple[Array, Array]:
@@ -146,8 +154,21 @@ class Objective(Pytree):
 
     def value(self, x: Array) -> Array:
         """That, with the method's pseudo-units or penalty."""
+        return self.log_likelihood(x) + self.extra(x)
+
+    def extra(self, x: Array) -> Array:
+        """What the method adds to the mean log likelihood."""
         prior, unknown = self.coordinates.filled(x), self.coordinates.prior.unknown
         extra = prior.log_hyperprior(self.typical_se, unknown, self.method) / self.count
         if "weights" in unknown:  # nothing else settles their sum
             extra -= (jnp.sum(prior.given["weights"]) - 1) ** 2 / 2
-        return self.log_likelihood(x) + extra
+        return extra
+
+
+def location_error(prior: MixturePrior, objective: Objective) -> Array:
+    """The variance, in unit², of a filled-in prior's estimated `mean`."""
+    unit = objective.coordinates.unit
+    information = jnp.maximum(location_derivatives(prior, objective.units, unit)[1], 0)
+    # One unit of the widest component keeps it finite.
+    widest = jnp.max(prior.kernels(unit).variances)  # type: ignore[arg-type]
+    return 1 / (information + 1 / ((objective.typical_se / unit) ** 2 + widest))

@@ -1,19 +1,22 @@
 """The units' posteriors under a mixture prior, worked out a block of units at a time."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxeb.core.batching import block_elements
 from jaxeb.numerics.blocks import map_blocks
+from jaxeb.numerics.linalg import matmul
 from jaxeb.numerics.special import safe_sqrt
 from jaxeb.observations.sample_variance import SampleVariance
 from jaxeb.posteriors.base import Distribution
 from jaxeb.posteriors.links import IDENTITY
 from jaxeb.posteriors.tabulated import Tabulated
 from jaxeb.priors.kernels import Kernels, Table, combine
+from jaxeb.priors.mixture import MixturePrior
 from jaxeb.priors.regression import Units
 
 
@@ -29,18 +32,47 @@ class MixturePosteriors(Distribution):
     centre_error: Array | None
     units: Units
 
+    @classmethod
+    def under(cls, prior: MixturePrior, unit: Array, units: Units) -> Self:
+        """The posteriors if a filled-in prior were the truth."""
+        return cls(prior.kernels(unit), prior.proportions(), None, units)
+
+    @property
+    def rows(self) -> int:
+        """How many values a unit's column of the table is computed from."""
+        return len(self.weights) * self.kernels.depth(self.units.data)
+
+    @property
+    def tables_at_once(self) -> int:
+        """How many whole tables make up a block."""
+        return max(block_elements() // (self.rows * self.units.data.shape[-1]), 1)
+
+    def table(self, block: Units) -> Table:
+        """The table for some of the units."""
+        return self.kernels.table(block, self.weights)
+
+    def log_marginals(self) -> Array:
+        """Each unit's log likelihood."""
+        marginal = lambda block: combine(self.weights, self.table(block).log_likelihood)[1]
+        return map_blocks(marginal, self.units, self.rows)
+
+    def likelihood_ratios(self, table: Table) -> Array:
+        """Each component's likelihood over the unit's marginal likelihood."""
+        logs, weights = table.log_likelihood, self.weights[:, None]
+        ratios = jnp.exp(jnp.minimum(logs - jnp.max(logs + jnp.log(weights), axis=0), 80))
+        return ratios * (1 / jnp.sum(weights * ratios, axis=0))
+
     def _map(self, function: Callable[..., Any], *per_unit: Array) -> Any:
         """`function(shares, table, *per_unit)`, where shares are the posterior weights."""
 
         def on_block(block: tuple[Any, ...]) -> Any:
-            table = self.kernels.table(block[0])
+            table = self.table(block[0])
             if self.centre_error is not None and table.variances is not None:
                 variances = table.variances + table.on_prior**2 * self.centre_error
                 table = table._replace(variances=variances)
             return function(combine(self.weights, table.log_likelihood)[0], table, *block[1:])
 
-        rows = len(self.weights) * self.kernels.depth(self.units.data)
-        return map_blocks(on_block, (self.units, *per_unit), rows)
+        return map_blocks(on_block, (self.units, *per_unit), self.rows)
 
     def _each(self, member: Callable[..., Any], *per_unit: Array) -> Any:
         def on_block(shares: Array, table: Table, *per_unit: Array) -> Any:
@@ -79,8 +111,47 @@ class MixturePosteriors(Distribution):
         return self._each(lambda block: block.quantile(probability, side, near))
 
     def sample(self, key: Array) -> Array:
+        return self.draws(key[None], self.weights[None])[0]
+
+    def draws(self, keys: Array, weights: Array) -> Array:
+        """A draw for each key, from one table. `weights` has a row for each, or one for all."""
+
+        def on_block(block: tuple[Units, Array]) -> Array:
+            table = self.table(block[0])
+            ratios = self.likelihood_ratios(table)
+            own = jax.vmap(lambda key: jax.random.split(jax.random.fold_in(key, block[1][0])))(keys)
+            chosen = _choose(own[:, 0], weights, ratios)
+            pick = lambda x: jnp.take_along_axis(
+                jnp.broadcast_to(x, ratios.shape), chosen, 0, mode="clip"
+            )
+            parts = (ratios, table.points, table.means, table.variances, table.skews)
+            draw = lambda key, parts: Tabulated(
+                *parts, self.kernels.unit, block[0].data.link
+            ).sample(key)
+            return jax.vmap(draw)(own[:, 1], jax.tree.map(lambda x: pick(x)[:, None], parts)).T
+
         place = jnp.arange(self.units.data.shape[-1], dtype=jnp.uint32)
-        return self._each(lambda block, i: block.sample(jax.random.fold_in(key, i[0])), place)
+        return map_blocks(on_block, (self.units, place), max(self.rows, 128)).T
+
+
+def _choose(keys: Array, weights: Array, ratios: Array) -> Array:
+    """For each row of weights and each unit, a component with chance ∝ weight × ratio.
+
+    One number holds what is left of a uniform level and, once that runs out, minus the choice.
+    So the loop is one kernel, and never holds draws × components × units.
+    """
+
+    def spend(left: Array, row: tuple[Array, Array, Array]) -> tuple[Array, None]:
+        mass = row[0][:, None] * row[1]
+        return jnp.where(left >= mass, left - mass, jnp.where(left < 0, left, -row[2])), None
+
+    luck = jax.vmap(lambda key: jax.random.uniform(key, ratios.shape[1:], ratios.dtype))(keys)
+    rows = (weights.T, ratios, jnp.arange(1, len(ratios) + 1, dtype=ratios.dtype))
+    left = lax.scan(spend, luck * matmul(weights, ratios), rows)[0]
+    # If rounding leaves some over, any likely component will do.
+    masses = weights[0][:, None] * ratios
+    likely = jnp.max(jnp.where(masses >= jnp.mean(masses, axis=0) / 2, rows[2][:, None], 1), axis=0)
+    return jnp.where(left < 0, -left, likely).astype(jnp.int32) - 1
 
 
 def _moments(

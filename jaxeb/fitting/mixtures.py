@@ -1,23 +1,28 @@
 """Learning a prior that is a finite mixture, and what a fit remembers of it."""
 
+from typing import Self
+
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxeb.core.pytree import static
 from jaxeb.core.status import Status
 from jaxeb.fitting.learned import Intervals, Learned, Options, learn
+from jaxeb.fitting.mixture_error import Alternatives, alternatives
 from jaxeb.fitting.mixture_maxima import find_peak
 from jaxeb.fitting.mixture_objective import (
     Coordinates,
     Objective,
-    location_derivatives,
+    location_error,
     log_marginals,
 )
 from jaxeb.fitting.mixture_posteriors import MixturePosteriors
 from jaxeb.numerics.blocks import one_at_a_time
 from jaxeb.numerics.climb import implicit_maximum
+from jaxeb.posteriors.mixture import draw_index
 from jaxeb.priors.grids import Rough
-from jaxeb.priors.mixture import MixturePrior
+from jaxeb.priors.mixture import FreeWeights, MixturePrior
 from jaxeb.priors.regression import Units
 
 _FEWEST_UNITS = {"map": 4, "ml": 2}
@@ -33,16 +38,16 @@ def _learn_mixture(
         prior.gridded(units, rough), *lax.stop_gradient((origin, rough.typical_se))
     )
     if not unknown:
-        learned = LearnedMixture(jnp.array(True), coordinates, jnp.zeros(0, origin.dtype), None)
+        learned = LearnedMixture(jnp.array(True), coordinates, jnp.zeros(0, origin.dtype), method)
         return learned, learned.prior.for_users(), jnp.array(Status.OK, jnp.int32)
 
-    used = units._replace(data=units.data.only(rough.used))
-    objective = Objective(coordinates, used, jnp.maximum(rough.count, 1), rough.typical_se, method)
+    objective = _objective(coordinates, units, rough, method)
     search = lambda objective: find_peak(objective.coordinates.prior, objective, options.optimizer)
     peak = one_at_a_time(search, lax.stop_gradient(objective))
     x = implicit_maximum(_value, peak.x, objective, peak.free)
     filled, pooled = coordinates.filled(x), rough.count >= _FEWEST_UNITS[method]
-    learned = LearnedMixture(pooled, coordinates, x, _location_error(filled, objective))
+    error = location_error(filled, objective) if "mean" in unknown else None
+    learned = LearnedMixture(pooled, coordinates, x, method, error)
     status = jnp.select(
         [~pooled, ~peak.converged, _is_one_point(filled, coordinates.unit)],
         [Status.TOO_FEW_UNITS, Status.NOT_CONVERGED, Status.BOUNDARY],
@@ -51,20 +56,13 @@ def _learn_mixture(
     return learned, filled.for_users(), status.astype(jnp.int32)
 
 
+def _objective(coordinates: Coordinates, units: Units, rough: Rough, method: str) -> Objective:
+    used = units._replace(data=units.data.only(rough.used))
+    return Objective(coordinates, used, jnp.maximum(rough.count, 1), rough.typical_se, method)
+
+
 def _value(x: Array, objective: Objective) -> Array:
     return objective.value(x)
-
-
-def _location_error(prior: MixturePrior, objective: Objective) -> Array | None:
-    """The variance, in unit², of where the prior lies, if it is continuous and free to move."""
-    unit, unknown = objective.coordinates.unit, objective.coordinates.prior.unknown
-    variances = prior.kernels(unit).variances
-    if variances is None or not ("mean" in unknown or prior.on_grid):
-        return None
-    information = jnp.maximum(location_derivatives(prior, objective.units, unit)[1], 0)
-    # One unit of the widest component keeps it finite.
-    error = 1 / (information + 1 / ((objective.typical_se / unit) ** 2 + jnp.max(variances)))
-    return jnp.where(jnp.max(variances) > 0, error, 0) if prior.on_grid else error
 
 
 def _is_one_point(prior: MixturePrior, unit: Array) -> Array:
@@ -78,13 +76,15 @@ class LearnedMixture(Learned):
     """A mixture prior at its peak.
 
     Attributes:
-        location_error: See `_location_error`. Draws count it, and so do the marginal posteriors
-            if it is the error of the field `mean`.
+        location_error: The variance of `mean` in unit², if it is estimated.
+        others: Priors that the data would also allow, once `for_draws` has found them.
     """
 
     coordinates: Coordinates
     x: Array
-    location_error: Array | None
+    method: str = static()
+    location_error: Array | None = None
+    others: Alternatives | None = None
 
     @property
     def prior(self) -> MixturePrior:
@@ -92,10 +92,7 @@ class LearnedMixture(Learned):
         return self.coordinates.filled(self.x)
 
     def _at_peak(self, units: Units) -> MixturePosteriors:
-        prior = self.prior
-        return MixturePosteriors(
-            prior.kernels(self.coordinates.unit), prior.proportions(), None, units
-        )
+        return MixturePosteriors.under(self.prior, self.coordinates.unit, units)
 
     def centre(self, units: Units) -> Array:
         prior, link = self.prior, units.data.link
@@ -106,10 +103,23 @@ class LearnedMixture(Learned):
 
     def posterior(self, units: Units) -> MixturePosteriors:
         posteriors = self._at_peak(units)
-        if self.location_error is None or self.prior.on_grid:
+        if self.location_error is None:
             return posteriors
         # A point mass at an estimated mean would claim to know the sign of every null effect.
         return posteriors._replace(centre_error=self.prior.movers() * self.location_error)
+
+    def if_peaked_at(self, point: Array, units: Units) -> tuple[MixturePosteriors, Array] | None:
+        """The posteriors if a scale mixture's estimated `mean` were `point`, with its chance.
+
+        The chance is Savage and Dickey's, from even odds against a mean within about one `unit`.
+        """
+        if self.location_error is None or not isinstance(self.prior, FreeWeights):
+            return None
+        squared = ((self.centre(units) - point) / self.coordinates.unit) ** 2 / self.location_error
+        chance = jax.nn.sigmoid((jnp.log1p(1 / self.location_error) - squared) / 2)
+        prior = self.prior._replace(mean=jnp.zeros((), self.x.dtype))
+        moved = MixturePosteriors.under(prior, self.coordinates.unit, units._replace(offset=point))
+        return moved, jnp.where(self.pooled, chance, 0)
 
     def shrinkage(self, units: Units) -> Array:
         """Around one centre, its weight. On a grid, the share of the sampling variance removed."""
@@ -125,22 +135,31 @@ class LearnedMixture(Learned):
             units.data.instructive, log_marginals(self.prior, units, self.coordinates.unit), 0
         )
 
-    def sample(self, key: Array, units: Units) -> Array:
-        def draw(key: Array, self: LearnedMixture, units: Units) -> Array:
-            posteriors, link = self._at_peak(units), units.data.link
-            if self.location_error is None:
-                return posteriors.sample(key)
-            shift_key, key = jax.random.split(key)
-            kernels, noise = posteriors.kernels, jax.random.normal(shift_key, (), self.x.dtype)
-            shift = jnp.ravel(
-                self.prior.movers() * kernels.unit * jnp.sqrt(self.location_error) * noise
-            )
-            moved = jnp.where(
-                shift == 0, kernels.points, link.inverse(link.clipped(kernels.points) + shift)
-            )
-            return posteriors._replace(kernels=kernels._replace(points=moved)).sample(key)
+    def for_draws(self, key: Array, training: Units) -> Self:
+        if not self.x.size:
+            return self
 
-        return one_at_a_time(draw, key, self, units)
+        def search(key: Array, self: LearnedMixture, training: Units) -> Alternatives:
+            objective = _objective(self.coordinates, training, Rough.of(training), self.method)
+            return alternatives(self.coordinates.prior, objective, self.x, key)
+
+        return self._replace(
+            others=one_at_a_time(search, key, *lax.stop_gradient((self, training)))
+        )
+
+    def draws(self, keys: Array, units: Units) -> Array:
+        return one_at_a_time(LearnedMixture._draws, self, keys, units)
+
+    def _draws(self, keys: Array, units: Units) -> Array:
+        coordinates, peak = self.coordinates, self._at_peak(units)
+        if self.others is None:
+            return peak.draws(keys, peak.weights[None])
+        choices, keys = jax.vmap(jax.random.split, out_axes=1)(keys)
+        points = self.others.points[jax.vmap(draw_index, (0, None))(choices, self.others.chances)]
+        if coordinates.only_weights:
+            return peak.draws(keys, jax.vmap(lambda x: coordinates.filled(x).proportions())(points))
+        draw = lambda pair: self._replace(x=pair[1])._at_peak(units).sample(pair[0])
+        return lax.map(draw, (keys, points), batch_size=peak.tables_at_once)
 
     def hyperparameters(self, training: Units, tail: Array) -> Intervals:
         if not self.x.size:

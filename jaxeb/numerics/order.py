@@ -1,4 +1,4 @@
-"""Order statistics, without sorting where a CPU has a faster way."""
+"""Order statistics, in the forms that XLA runs fastest."""
 
 from collections.abc import Callable
 
@@ -6,15 +6,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-_PAIRWISE = 512  # up to this length, comparing every pair beats a sort
+
+def _integer_like(dtype: np.dtype) -> np.dtype:
+    """Positive floats are ordered as their bits are, when read as integers of this type."""
+    return np.dtype(f"int{8 * dtype.itemsize}")
 
 
 def largest_passing(passes: Callable[[Array], Array], limit: float, dtype: np.dtype) -> Array:
     """The largest float in [0, limit) that passes a test which fails from some point on, or 0.
 
-    Such floats are ordered as their bits are, so each test settles one bit.
+    Each test settles one bit.
     """
-    integer = np.dtype(f"int{8 * dtype.itemsize}")
+    integer = _integer_like(dtype)
     end = int(np.array(limit, dtype).view(integer))
 
     def settle(state: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -29,16 +32,12 @@ def largest_passing(passes: Callable[[Array], Array], limit: float, dtype: np.dt
 
 def below_and_equal(values: Array) -> tuple[Array, Array]:
     """For each value, how many are below it, and how many equal it, itself included."""
-    if len(values) <= _PAIRWISE:
-        count = lambda flags: jnp.sum(jnp.where(flags, 1, 0), axis=0, dtype=jnp.int32)
-        return count(values[:, None] < values), count(values[:, None] == values)
-    place = jnp.arange(len(values), dtype=jnp.int32)
-    ordered, origin = lax.sort((values, place), num_keys=1, is_stable=False)
-    step = ordered[1:] != ordered[:-1]
-    first = lax.cummax(jnp.where(jnp.pad(step, (1, 0)), place, 0))
-    last = lax.cummin(jnp.where(jnp.pad(step, (0, 1)), place, place[-1]), reverse=True)
-    unsorted = lambda x: jnp.zeros_like(x).at[origin].set(x, unique_indices=True)
-    return unsorted(first), unsorted(last - first + 1)
+    # Integers alone sort four times as fast as floats that carry their places.
+    bits = lax.bitcast_convert_type(jnp.abs(values), _integer_like(values.dtype))
+    keys = jnp.where(values < 0, -bits, bits)
+    ordered = lax.sort(keys, is_stable=False)
+    below, through = jnp.searchsorted(ordered, jnp.stack([keys, keys + 1]))
+    return below, through - below
 
 
 def keep_smallest(kept: Array, new: Array) -> Array:

@@ -18,6 +18,7 @@ from jaxeb.priors.regression import Units
 _NODES, _WEIGHTS = np.polynomial.hermite_e.hermegauss(9)
 _IMPOSSIBLE = -1e30  # a log likelihood of −∞, which can still be subtracted from itself
 _MODE_STEPS = 30
+_NEGLIGIBLE = 40  # in log likelihood
 
 
 class Table(NamedTuple):
@@ -65,8 +66,12 @@ class Kernels(Pytree):
         """How many values each entry of a table is computed from."""
         return 1 if self.variances is None or isinstance(data, Normal) else len(_NODES)
 
-    def table(self, units: Units) -> Table:
-        """The table for cleaned units."""
+    def table(self, units: Units, weights: Array | None = None) -> Table:
+        """The table for cleaned units.
+
+        An entry may be rough if it is negligible beside another of its unit, under `weights` that
+        are equal unless given.
+        """
         data, points = units.data, self.points[:, None]
         centres = data.link.clipped(points)
         inside = (points > data.link.lowest) & (points < data.link.highest)
@@ -82,7 +87,8 @@ class Kernels(Pytree):
             table = Table(data.log_density(points), points, centres)
         else:
             sd = jnp.where(inside, safe_sqrt(self.variances)[:, None], 0)
-            table = _by_quadrature(data, points, centres, sd, self.unit)
+            weights = jnp.ones(1, data.dtype) if weights is None else weights
+            table = _by_quadrature(data, points, centres, sd, self.unit, weights[:, None])
         logs = jnp.where(table.log_likelihood < _IMPOSSIBLE, _IMPOSSIBLE, table.log_likelihood)
         return table._replace(log_likelihood=jnp.where(data.observed, logs, 0))
 
@@ -104,11 +110,11 @@ def _closed_form(data: Normal, points: Array, variances: Array, unit: Array) -> 
 
 
 def _by_quadrature(
-    data: Observation, points: Array, centres: Array, sd: Array, unit: Array
+    data: Observation, points: Array, centres: Array, sd: Array, unit: Array, weights: Array
 ) -> Table:
     """Gauss-Hermite quadrature around each posterior's mode, in u = (link(θ) − centre)/sd."""
     inputs = (data, points, centres, sd * unit)
-    mode, width = _mode(*lax.stop_gradient(inputs))
+    mode, width = _mode(*lax.stop_gradient((*inputs, weights)))
     nodes = _NODES[:, None, None].astype(data.dtype)
     log_rule = np.log(_WEIGHTS / math.sqrt(2 * math.pi)) + _NODES**2 / 2
     theta, logs = _integrand(mode + width * nodes, *inputs)
@@ -145,7 +151,9 @@ def _integrand(
     return theta, logs - u**2 / 2
 
 
-def _mode(data: Observation, points: Array, centres: Array, sd: Array) -> tuple[Array, Array]:
+def _mode(
+    data: Observation, points: Array, centres: Array, sd: Array, weights: Array
+) -> tuple[Array, Array]:
     """Newton's method by parabolas through three points, which needs no derivatives."""
     estimate, se = data.rough()
     usable = data.observed & (jnp.abs(centres) < FAR)
@@ -161,6 +169,10 @@ def _mode(data: Observation, points: Array, centres: Array, sd: Array) -> tuple[
         # Far from the data, rounding swamps the differences, and the component has no weight.
         moving &= jnp.isfinite(step) & (jnp.abs(middle) * jnp.finfo(mode.dtype).eps < 0.01)
         new = jnp.where(moving, mode + step, mode), jnp.where(moving, width / jnp.sqrt(bend), width)
+        # The slowest to settle are the least likely, and the peak's height can be foreseen.
+        height = middle + jnp.log(weights * width)
+        rise = (right - left) ** 2 / jnp.maximum(4 * bend, 8 * width**2)
+        moving &= height + rise > jnp.max(height, axis=0) - _NEGLIGIBLE
         return *new, moving & ((jnp.abs(step) > width / 4) | (jnp.abs(bend - 1) > 0.5)), count + 1
 
     state = (start, jnp.broadcast_to(width, start.shape), jnp.ones(start.shape, bool), 0)

@@ -9,30 +9,30 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxeb.core.arrays import ArrayLike
+from jaxeb.core.arrays import ArrayLike, float_type
 from jaxeb.core.checks import Check
 from jaxeb.core.pytree import static
 from jaxeb.numerics.linalg import matmul
 from jaxeb.numerics.special import safe_sqrt
 from jaxeb.numerics.splines import natural_spline
-from jaxeb.observations.base import Observation
 from jaxeb.priors import grids
-from jaxeb.priors.kernels import Kernels
-from jaxeb.priors.mixture import MixturePrior, support_check, whole_number
+from jaxeb.priors.mixture import OnGrid, whole_number
 from jaxeb.priors.regression import Units
 
 _MAX_BASIS = 50
 
 
-class LogSplinePrior(MixturePrior):
+class LogSplinePrior(OnGrid):
     """A prior on a grid whose log weights are a natural cubic spline, for any scalar θ.
 
     The basis and the penalty are those of Efron (2016) and the R package deconvolveR. The penalty
     applies under both methods; `penalty=0` is plain maximum likelihood.
 
     Args:
-        support: The values that θ can take, in increasing order. By default they span the data.
+        support: The grid of θ, in increasing order. By default it spans the data.
         spline_coef: The `basis_size` coefficients, for a given `support`. Estimated if `None`.
+        bandwidth: The sd of a normal around each point, on the link scale. By default it is 0 for
+            a given `support`, and otherwise just fills the gaps, so that θ can lie between points.
         basis_size: The spline's degrees of freedom.
         penalty: This times the coefficients' Euclidean length is taken from the log likelihood.
         size: The number of points in the default support, 200 unless stated.
@@ -43,16 +43,13 @@ class LogSplinePrior(MixturePrior):
         Array([0.14..., 0.28..., 0.57...], dtype=float32)
     """
 
-    support: Array | None
     spline_coef: Array | None
     penalty: Array
     basis_size: int = static()
     size: int = static()
     _basis: Array | None = dataclasses.field(default=None, init=False)  # set only inside `fit`
 
-    observation: ClassVar[type[Observation]] = Observation
     field_ndim: ClassVar[Mapping[str, int]] = {"support": 1, "spline_coef": 1}
-    on_grid: ClassVar[bool] = True
     estimable: ClassVar[tuple[str, ...]] = ("spline_coef",)
 
     def __init__(
@@ -60,17 +57,24 @@ class LogSplinePrior(MixturePrior):
         *,
         support: ArrayLike | None = None,
         spline_coef: ArrayLike | None = None,
+        bandwidth: ArrayLike | None = None,
         basis_size: int = 5,
         penalty: ArrayLike = 1.0,
         size: int | None = None,
     ) -> None:
         vars(self).update(
-            _link=None, _basis=None, size=None, basis_size=whole_number("basis_size", basis_size, 1)
+            _link=None,
+            _basis=None,
+            _discrete=None,
+            size=None,
+            basis_size=whole_number("basis_size", basis_size, 1),
         )
-        self._store(
-            support=support, spline_coef=spline_coef, penalty=0 if penalty is None else penalty
+        if support is not None and bandwidth is None:
+            bandwidth = np.zeros((), float_type(support))
+        fields = {"support": support, "spline_coef": spline_coef, "bandwidth": bandwidth}
+        self._store_with_grid(
+            "support", size, 200, "spline_coef", **fields, penalty=0 if penalty is None else penalty
         )
-        vars(self)["size"] = self._grid_size("support", size, 200, "spline_coef")
         if basis_size > min(self.size - 1, _MAX_BASIS):
             raise ValueError(
                 f"`basis_size` is {basis_size}: it must be less than the {self.size} points of "
@@ -98,11 +102,9 @@ class LogSplinePrior(MixturePrior):
             *self._check_finite("support"),
             *self._check("support", rising, "its values must increase. Sort them."),
             *self._check_finite("spline_coef"),
+            *self._check_spread("bandwidth"),
             *self._check_spread("penalty"),
         ]
-
-    def checks_on(self, units: Units) -> list[Check]:
-        return support_check(self.support, units.data)
 
     def cleaned(self, valid: Array) -> Self:
         cleaned = super().cleaned(valid)
@@ -112,22 +114,23 @@ class LogSplinePrior(MixturePrior):
         return cleaned._replace(support=jnp.where(valid, self.support, harmless))
 
     def gridded(self, units: Units, rough: grids.Rough) -> Self:
-        support = self.support
-        if support is None:
-            support, _ = grids.support_grid(units, rough, grids.ordered(rough), self.size)
-        return self._replace(support=support, _basis=_spline_basis(support, self.basis_size))
+        prior = super().gridded(units, rough)
+        return prior._replace(_basis=_spline_basis(prior.given["support"], self.basis_size))
 
     def for_users(self) -> Self:
-        return self._replace(_basis=None)
-
-    def kernels(self, unit: Array) -> Kernels:
-        return Kernels(self.given["support"], None, unit)
+        return super().for_users()._replace(_basis=None)
 
     def proportions(self) -> Array:
         return _weights(self.given["support"], self.given["spline_coef"], self._basis)
 
     def log_hyperprior(self, unit: Array, unknown: tuple[str, ...], method: str) -> Array:
         return -self.penalty * safe_sqrt(jnp.sum(self.given["spline_coef"] ** 2))
+
+    def vague_precision(self, unit: Array, unknown: tuple[str, ...]) -> Array:
+        """The penalty's curvature, with its cusp rounded off."""
+        length = jnp.linalg.norm(self.given["spline_coef"])
+        curvature = self.size * self.penalty**2 / (self.basis_size + 1 + self.penalty * length)
+        return jnp.full(self.basis_size, curvature + 1e-2)
 
 
 def _spline_basis(support: Array, size: int) -> Array:

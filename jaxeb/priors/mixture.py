@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxeb.core.arrays import Shape
+from jaxeb.core.arrays import ArrayLike, Shape, is_traced
 from jaxeb.core.checks import Check
 from jaxeb.core.pytree import static
 from jaxeb.numerics.special import safe_sqrt
@@ -16,7 +16,7 @@ from jaxeb.observations.base import Observation
 from jaxeb.posteriors.links import IDENTITY, Link
 from jaxeb.posteriors.mixture import draw_index
 from jaxeb.priors.base import Prior
-from jaxeb.priors.grids import Rough
+from jaxeb.priors.grids import Rough, ordered, support_grid
 from jaxeb.priors.kernels import Kernels
 from jaxeb.priors.regression import Units
 
@@ -63,6 +63,10 @@ class MixturePrior(Prior):
     def log_hyperprior(self, unit: Array, unknown: tuple[str, ...], method: str) -> Array | float:
         """What is added to the log likelihood when the `unknown` fields are estimated."""
         return 0.0
+
+    def vague_precision(self, unit: Array, unknown: tuple[str, ...]) -> Array:
+        """For each coordinate of the `unknown` fields, about one unit's worth of information."""
+        raise NotImplementedError
 
     def movers(self) -> Array | float:
         """1 for each component that follows the field `mean`, and 0 for the others."""
@@ -114,8 +118,13 @@ class MixturePrior(Prior):
     def _check_finite(self, name: str) -> list[Check]:
         return self._check(name, jnp.isfinite, "it must be finite.")
 
-    def _grid_size(self, grid_name: str, size: Any, default: int, dependent: str) -> int:
-        """The grid's length, checked against `size` and the field that needs a grid."""
+    def _store_with_grid(
+        self, grid_name: str, size: Any, default: int, dependent: str, **fields: ArrayLike | None
+    ) -> None:
+        """Store the fields and the grid's `size`. `dependent` is the field that needs a grid."""
+        if fields[dependent] is None:  # too long an array is refused before it is copied
+            _limit(grid_name, max(getattr(fields[grid_name], "shape", ())[-1:], default=0))
+        self._store(**fields)
         grid, needs_grid = getattr(self, grid_name), getattr(self, dependent) is not None
         if grid is None:
             if needs_grid:
@@ -129,9 +138,16 @@ class MixturePrior(Prior):
             )
         else:
             size = grid.shape[-1]
-        if size > MAX_GRID and not needs_grid:
-            raise ValueError(f"`{grid_name}` would have {size} values; the limit is {MAX_GRID}.")
-        return int(size)
+        if not needs_grid:
+            _limit(grid_name, size)
+        vars(self)["size"] = int(size)
+
+
+def _limit(grid_name: str, size: int) -> None:
+    if size > MAX_GRID:
+        raise ValueError(
+            f"`{grid_name}` would have {size} values; the limit is {MAX_GRID}. Use a coarser grid."
+        )
 
 
 def whole_number(name: str, value: Any, least: int) -> int:
@@ -169,10 +185,46 @@ class FreeWeights(MixturePrior):
         return [*self._check_spread("weights"), Check("weights", positive, "they can't all be 0.")]
 
 
-def support_check(support: Array | None, data: Observation) -> list[Check]:
-    """Require that a given support lies in the range of θ."""
-    if support is None:
-        return []
-    low, high = data.link.lowest, data.link.highest
-    message = f"θ for {type(data).__name__} data lies between {low:g} and {high:g}."
-    return [Check("support", (support >= low) & (support <= high), message, support)]
+class OnGrid(MixturePrior):
+    """A mixture whose components lie along a `support`, each with the sd `bandwidth`."""
+
+    support: Array | None
+    bandwidth: Array | None
+    _discrete: bool | None = static(default=None, init=False)  # set only inside `fit`
+
+    observation: ClassVar[type[Observation]] = Observation
+    on_grid: ClassVar[bool] = True
+
+    def checks_on(self, units: Units) -> list[Check]:
+        low, high = units.data.link.lowest, units.data.link.highest
+        message = f"θ for {type(units.data).__name__} data lies between {low:g} and {high:g}."
+        return self._check("support", lambda x: (x >= low) & (x <= high), message)
+
+    def matched_to(self, units: Units) -> Self:
+        # Knowing that there is no smoothing spares its quadrature, and changes no result.
+        known = self.bandwidth is not None and not is_traced(self.bandwidth)
+        discrete = known and not np.any(np.asarray(self.bandwidth))
+        return super().matched_to(units)._replace(_discrete=discrete or None)
+
+    def for_users(self) -> Self:
+        return self._replace(_discrete=None)
+
+    def gridded(self, units: Units, rough: Rough) -> Self:
+        if self.support is not None and self.bandwidth is not None:
+            return self
+        support, bandwidth, values = self.support, self.bandwidth, ordered(rough)
+        spacing = jnp.zeros_like(rough.count)
+        if support is None:
+            support, spacing = support_grid(units, rough, values, vars(self)["size"])
+        if bandwidth is None:
+            # Any narrower, and the prior would draw precise units towards the grid's points.
+            bandwidth = jnp.maximum(self._smoothing(rough, values), 0.6 * spacing)
+        return self._replace(support=support, bandwidth=bandwidth)
+
+    def _smoothing(self, rough: Rough, values: Array) -> Array | float:
+        """The default bandwidth on a fine enough grid, given the `ordered` estimates."""
+        return 0.0
+
+    def kernels(self, unit: Array) -> Kernels:
+        variances = None if self._discrete else (self.given["bandwidth"][None] / unit) ** 2
+        return Kernels(self.given["support"], variances, unit)

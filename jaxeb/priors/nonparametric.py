@@ -3,21 +3,17 @@
 from collections.abc import Mapping
 from typing import ClassVar, Self
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxeb.core.arrays import ArrayLike, as_float, float_type, is_traced
+from jaxeb.core.arrays import ArrayLike, as_float, float_type
 from jaxeb.core.checks import Check
 from jaxeb.core.pytree import static
-from jaxeb.observations.base import Observation
 from jaxeb.priors import grids
-from jaxeb.priors.kernels import Kernels
-from jaxeb.priors.mixture import FreeWeights, support_check
-from jaxeb.priors.regression import Units
+from jaxeb.priors.mixture import FreeWeights, OnGrid
 
 
-class NonparametricPrior(FreeWeights):
+class NonparametricPrior(OnGrid, FreeWeights):
     """link(θ) ~ Σⱼ weightsⱼ · N(link(supportⱼ), bandwidth²), for any data with a scalar θ.
 
     A field left as `None` is estimated or chosen by rule. For the classical NPMLE, give
@@ -37,15 +33,10 @@ class NonparametricPrior(FreeWeights):
         Array([1.585...], dtype=float32)
     """
 
-    support: Array | None
     weights: Array | None
-    bandwidth: Array | None
     size: int = static()
-    _discrete: bool | None = static(default=None, init=False)  # set only inside `fit`
 
-    observation: ClassVar[type[Observation]] = Observation
     field_ndim: ClassVar[Mapping[str, int]] = {"support": 1, "weights": 1}
-    on_grid: ClassVar[bool] = True
     estimable: ClassVar[tuple[str, ...]] = ("weights",)
 
     def __init__(
@@ -59,8 +50,9 @@ class NonparametricPrior(FreeWeights):
         vars(self).update(_link=None, _discrete=None, size=None)
         if weights is not None and bandwidth is None:
             bandwidth = np.zeros((), float_type(weights))
-        self._store(support=support, weights=weights, bandwidth=bandwidth)
-        vars(self)["size"] = self._grid_size("support", size, 100, "weights")
+        self._store_with_grid(
+            "support", size, 100, "weights", support=support, weights=weights, bandwidth=bandwidth
+        )
         self._require_one_weight_each("support", self.size)
 
     @classmethod
@@ -84,29 +76,5 @@ class NonparametricPrior(FreeWeights):
     def checks(self) -> list[Check]:
         return [*self._check_finite("support"), *super().checks(), *self._check_spread("bandwidth")]
 
-    def checks_on(self, units: Units) -> list[Check]:
-        return support_check(self.support, units.data)
-
-    def matched_to(self, units: Units) -> Self:
-        # Knowing that there is no smoothing spares its quadrature, and changes no result.
-        known = self.bandwidth is not None and not is_traced(self.bandwidth)
-        discrete = known and not np.any(np.asarray(self.bandwidth))
-        return super().matched_to(units)._replace(_discrete=discrete or None)
-
-    def for_users(self) -> Self:
-        return self._replace(_discrete=None)
-
-    def gridded(self, units: Units, rough: grids.Rough) -> Self:
-        if self.support is not None and self.bandwidth is not None:
-            return self
-        support, bandwidth, values = self.support, self.bandwidth, grids.ordered(rough)
-        spacing = jnp.zeros_like(rough.count)
-        if support is None:
-            support, spacing = grids.support_grid(units, rough, values, self.size)
-        if bandwidth is None:
-            bandwidth = jnp.maximum(grids.bandwidth(rough, values), 0.6 * spacing)
-        return self._replace(support=support, bandwidth=bandwidth)
-
-    def kernels(self, unit: Array) -> Kernels:
-        variances = None if self._discrete else (self.given["bandwidth"][None] / unit) ** 2
-        return Kernels(self.given["support"], variances, unit)
+    def _smoothing(self, rough: grids.Rough, values: Array) -> Array:
+        return grids.bandwidth(rough, values)

@@ -71,3 +71,8 @@ class PointNormalPrior(MixturePrior):
             variance = self.given["variance"] / unit / unit
             total += jnp.log(variance) - jnp.log1p(variance)
         return total
+
+    def vague_precision(self, unit: Array, unknown: tuple[str, ...]) -> Array:
+        spread = 1 + self.given["variance"] / unit / unit
+        precisions = {"null_weight": 0.0, "mean": 0.25 / spread, "variance": 0.25}
+        return jnp.array([precisions[name] for name in unknown], unit.dtype)

@@ -54,8 +54,9 @@ class ScaleMixturePrior(FreeWeights):
         size: int | None = None,
     ) -> None:
         vars(self).update(_link=None, size=None)
-        self._store(mean=mean, scales=scales, weights=weights)
-        vars(self)["size"] = self._grid_size("scales", size, 20, "weights")
+        self._store_with_grid(
+            "scales", size, 20, "weights", mean=mean, scales=scales, weights=weights
+        )
         self._require_one_weight_each("scales", self.size)
 
     def checks(self) -> list[Check]:

@@ -1,0 +1,187 @@
+"""The work behind `discoveries`, `ranks` and `total`, for one dataset."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxeb.core.arrays import ArrayLike, is_traced
+from jaxeb.core.batching import block_elements
+from jaxeb.core.checks import Check, passes, probability
+from jaxeb.fitting.mixtures import LearnedMixture
+from jaxeb.fitting.result import Fit
+from jaxeb.fitting.summaries import Dataset
+from jaxeb.numerics.order import below_and_equal, keep_smallest, largest_passing
+from jaxeb.numerics.special import safe_sqrt
+from jaxeb.observations.sample_variance import SampleVariance
+from jaxeb.priors.regression import Units
+
+MAX_DRAWS = 10**6
+
+
+class Summary(NamedTuple):
+    """A posterior mean, its standard deviation, and an equal-tailed interval."""
+
+    estimate: Array
+    sd: Array
+    lower: Array
+    upper: Array
+
+
+def finite(name: str, values: Array) -> Check:
+    """Require that a per-unit argument is finite."""
+    return Check(name, jnp.isfinite(values), "it must be finite.", values)
+
+
+class Plan(NamedTuple):
+    """How many draws to make, how many at once, and how many of each unit's extremes to keep."""
+
+    draws: int
+    at_once: int
+    kept: int
+
+    @classmethod
+    def of(cls, fit: Fit, key: Any, level: ArrayLike, draws: int | None) -> "Plan":
+        """Check the user's settings, and choose the rest."""
+        if not isinstance(key, Array) or key.size != (2 if key.dtype == np.uint32 else 1):
+            raise ValueError("`key` must be one JAX random key, such as `jax.random.key(0)`.")
+        tail = (1 - probability("level", level)) / 2
+        fewest = 2 if is_traced(tail) else max(math.ceil(1 / tail - 1.001), 2)
+        if draws is None:
+            by_size = min(max(2 * 10**7 // fit.data.shape[-1], 200), 2000)
+            draws = min(max(by_size, 5 * fewest), MAX_DRAWS)
+        if not isinstance(draws, int | np.integer) or not fewest <= draws <= MAX_DRAWS:
+            raise ValueError(
+                f"`draws` is {draws!r}: at this `level` it must be an integer of {fewest:,} or "
+                f"more, fixed under `jit`. The limit is {MAX_DRAWS:,}."
+            )
+        # A batch is worked through in blocks of whole datasets.
+        one = math.prod(fit.mean.shape[fit.status.ndim :])
+        size = max(min(fit.mean.size, block_elements()), one)
+        rounds = math.ceil(draws / min(max(2**20 // size, 16), 256))
+        kept = max(min(draws // 32, 256, 2**24 // size), 8)
+        return cls(int(draws), math.ceil(draws / rounds), int(kept))
+
+    def keys(self, key: Array) -> Array:
+        """A key for each draw, in a row per round. The last row may run past the end."""
+        rounds = math.ceil(self.draws / self.at_once)
+        numbers = np.arange(rounds * self.at_once, dtype=np.uint32).reshape(rounds, -1)
+        return jax.vmap(jax.vmap(lambda number: jax.random.fold_in(key, number)))(numbers)
+
+
+def _each_coordinate(function: Callable[..., Any], *per_unit: Array) -> Any:
+    """Apply a function of one value per unit to each coordinate, if θ is a vector."""
+    return (function if per_unit[0].ndim == 1 else jax.vmap(function, -1, -1))(*per_unit)
+
+
+def _observed(dataset: Dataset) -> Array:
+    data = dataset.units.data
+    return data.per_theta(data.observed) & dataset.valid
+
+
+def signs_of(dataset: Dataset, threshold: Array, level: Array) -> Array:
+    """The calls. The average risk grows with the cutoff, so a search spares a sort."""
+    sides = jnp.array([-1, 1], level.dtype)
+    tails = lambda posterior: lax.map(lambda side: posterior.tail(threshold, side, True), sides)
+    wrong, learned = tails(dataset._posterior()), dataset.learned
+    # An estimated peak never falls exactly on the threshold, so null effects would all get signs.
+    if isinstance(learned, LearnedMixture) and (
+        null := learned.if_peaked_at(threshold, dataset._clean)
+    ):
+        wrong = (1 - null[1]) * wrong + null[1] * tails(null[0])
+    at_most, at_least = wrong
+    usable = _observed(dataset) & passes([finite("threshold", threshold)]) & (level > 0)
+    risk = jnp.where(usable, jnp.minimum(at_most, at_least), 1)
+
+    def called(risk: Array) -> Array:
+        affordable = lambda cutoff: jnp.sum(jnp.where(risk <= cutoff, level - risk, 0)) >= 0
+        return risk <= largest_passing(affordable, 0.5, risk.dtype)
+
+    signs = jnp.where(at_most < at_least, 1, -1)
+    return jnp.where(_each_coordinate(called, risk), signs, 0).astype(jnp.int32)
+
+
+def ranks_of(
+    dataset: Dataset, training: Units | None, key: Array, tail: Array, plan: Plan, descending: bool
+) -> Summary:
+    """Running moments of each unit's rank, and its few lowest and highest."""
+    observed, dtype = _observed(dataset), tail.dtype
+    # Far from the tails, fewer draws give as precise a quantile, and fit in what is kept.
+    counted = jnp.minimum(jnp.floor(plan.kept / tail), plan.draws)
+
+    prior_key, draw_key, tie_key = jax.random.split(key, 3)
+    dataset = dataset.for_draws(prior_key, training)
+
+    def add(state: Any, theta: Array) -> tuple[Any, None]:
+        number, mean, squares, ends = state
+        ordered = jnp.where(observed, -theta if descending else theta, jnp.inf)
+        below, equal = (x.astype(dtype) for x in _each_coordinate(below_and_equal, ordered))
+        luck = jax.random.uniform(jax.random.fold_in(tie_key, number), theta.shape, dtype)
+        middle, rank = below + (equal + 1) / 2, below + 1 + jnp.floor(luck * equal)
+        used = number < plan.draws
+        after = mean + jnp.where(used, (middle - mean) / (number + 1).astype(dtype), 0)
+        squares += jnp.where(used, (middle - mean) * (middle - after) + (rank - middle) ** 2, 0)
+        ends = keep_smallest(ends, jnp.where(number < counted, jnp.stack([rank, -rank]), jnp.inf))
+        return (number + 1, after, squares, ends), None
+
+    one_round = lambda state, keys: lax.scan(add, state, dataset.draws(keys))
+    zero = jnp.zeros_like(dataset.units.data.raw)
+    start = jnp.uint32(0), zero, zero, jnp.full((plan.kept, 2, *zero.shape), jnp.inf, dtype)
+    _, mean, squares, ends = lax.scan(one_round, start, plan.keys(draw_key))[0]
+    # A fresh draw falls below the j-th smallest of n with probability j/(n + 1).
+    row = jnp.clip((counted + 1) * tail * 1.0001 - 1, 0, plan.kept - 1).astype(jnp.int32)
+    result = (mean, jnp.sqrt(squares / (plan.draws - 1)), ends[row, 0], -ends[row, 1])
+    return Summary(*(jnp.where(observed & (tail > 0), x, jnp.nan) for x in result))
+
+
+def total_of(
+    dataset: Dataset,
+    training: Units | None,
+    weights: Array,
+    mean: Array,
+    sd: Array,
+    key: Array,
+    tail: Array,
+    plan: Plan,
+) -> Summary:
+    """The weighted sum of `mean`, and the draws' errors around it."""
+    valid = dataset.valid & passes([finite("weights", weights)]) & (tail > 0)
+    weights, mean = (jnp.where(valid, x, 0) for x in (weights, mean))
+    size = lax.stop_gradient(jnp.max(jnp.abs(weights) * jnp.where(sd < jnp.inf, sd, 0), axis=0))
+    size = jnp.where(size > 0, size, 1)
+
+    prior_key, draw_key = jax.random.split(key)
+    dataset = dataset.for_draws(prior_key, training)
+
+    def one_round(keys: Array) -> Array:
+        """Summing errors, and not θ, keeps float32's digits. A unit with no posterior draws NaN."""
+        theta = dataset.draws(keys)
+        return jnp.sum(weights * jnp.where(jnp.isnan(theta), 0, theta - mean), axis=1) / size
+
+    errors = lax.map(jax.checkpoint(one_round), plan.keys(draw_key))
+    errors = errors.reshape(-1, *size.shape)[: plan.draws]
+    estimate = jnp.sum(weights * mean, axis=0)
+    place = jnp.clip(((plan.draws + 1) * jnp.where(valid, tail, 0.5) - 1) / (plan.draws - 1), 0, 1)
+    lower, upper = estimate + size * jnp.quantile(errors, jnp.stack([place, 1 - place]), axis=0)
+    if isinstance(dataset.units.data, SampleVariance):
+        estimate += size * jnp.mean(errors, axis=0)
+
+    # A unit with no posterior may be anywhere in θ's range.
+    data, counts = dataset.units.data, weights != 0
+    lost = counts & ~data.per_theta(
+        data.observed | (dataset.learned.pooled & dataset.units.located)
+    )
+    ends = jnp.stack([weights * (end - mean) for end in (data.link.lowest, data.link.highest)])
+    ends = lax.stop_gradient(jnp.where(lost, ends, 0))
+    spread = size * safe_sqrt(jnp.var(errors, axis=0, ddof=1))
+    result = (
+        estimate,
+        jnp.where(jnp.any(counts & (sd == jnp.inf), axis=0), jnp.inf, spread),
+        lower + jnp.sum(jnp.min(ends, axis=0), axis=0),
+        upper + jnp.sum(jnp.max(ends, axis=0), axis=0),
+    )
+    return Summary(*(jnp.where(valid, x, jnp.nan) for x in result))
