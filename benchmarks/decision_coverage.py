@@ -15,7 +15,7 @@ import jaxeb as eb
 
 KEY = jax.random.key(0)
 DRAWS = 79  # the limits are then exactly the second draws from each end
-DATASETS = {20: 200, 200: 200, 3000: 100}
+DATASETS = {20: 200, 200: 100, 2000: 100}
 UNITS_RANKED = 4000  # per truth, since each dataset checks k ranks
 NORMAL = normal, 2.0, 0.0, {name: EFFECTS[name] for name in ("N(0, 1)", "t3", "sparse")}
 COUNTS = poisson, 5.0, 1.0, {name: RATIOS[name] for name in ("gamma(2)", "lognormal")}

@@ -22,6 +22,9 @@ def discoveries(fit: Fit, *, level: ArrayLike = 0.05, threshold: ArrayLike = 0.0
     their dataset is at most `level`. A θ exactly at the threshold makes either call wrong. Equally
     certain units are called together or not at all, and no call is more likely wrong than right.
 
+    If many effects may be exactly 0, fit a `ScaleMixturePrior` or a `PointNormalPrior`. The other
+    priors take every θ to have a sign.
+
     Args:
         fit: The result of `fit`.
         level: The largest expected share of wrong signs among the calls.

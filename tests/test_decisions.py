@@ -151,7 +151,8 @@ def test_a_scale_mixture_keeps_its_promises_on_sparse_effects():
     theta = rng.normal(0, 3, shape) * (rng.random(shape) < 0.2)
     fit = eb.fit(eb.Normal(rng.normal(theta), se=1.0), eb.ScaleMixturePrior())
     signs = np.asarray(eb.discoveries(fit))
-    assert wrong_share(signs, theta) < 0.1  # though its estimated peak is never exactly at 0
+    assert wrong_share(signs, theta) < 0.055  # though its estimated peak is never exactly at 0
+    assert np.mean(signs[np.abs(theta) > 5] != 0) > 0.98
     for weights in (np.ones(shape), signs > 0):
         total, truth = totals(fit, np.float32(weights)), np.sum(weights * theta, axis=1)
         assert covers(total, truth).mean() > 0.915

@@ -86,13 +86,10 @@ def _observed(dataset: Dataset) -> Array:
 def signs_of(dataset: Dataset, threshold: Array, level: Array) -> Array:
     """The calls. The average risk grows with the cutoff, so a search spares a sort."""
     sides = jnp.array([-1, 1], level.dtype)
-    tails = lambda posterior: lax.map(lambda side: posterior.tail(threshold, side, True), sides)
-    wrong, learned = tails(dataset._posterior()), dataset.learned
-    # An estimated peak never falls exactly on the threshold, so null effects would all get signs.
-    if isinstance(learned, LearnedMixture) and (
-        null := learned.if_peaked_at(threshold, dataset._clean)
-    ):
-        wrong = (1 - null[1]) * wrong + null[1] * tails(null[0])
+    posterior = dataset._posterior()
+    wrong = lax.map(lambda side: posterior.tail(threshold, side, True), sides)
+    if isinstance(dataset.learned, LearnedMixture):
+        wrong = dataset.learned.allowing_for_nulls(wrong, threshold, dataset._clean)
     at_most, at_least = wrong
     usable = _observed(dataset) & passes([finite("threshold", threshold)]) & (level > 0)
     risk = jnp.where(usable, jnp.minimum(at_most, at_least), 1)

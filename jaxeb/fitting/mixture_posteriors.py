@@ -10,7 +10,7 @@ from jax import Array, lax
 from jaxeb.core.batching import block_elements
 from jaxeb.numerics.blocks import map_blocks
 from jaxeb.numerics.linalg import matmul
-from jaxeb.numerics.special import safe_sqrt
+from jaxeb.numerics.special import normal_tail_and_density, safe_sqrt
 from jaxeb.observations.sample_variance import SampleVariance
 from jaxeb.posteriors.base import Distribution
 from jaxeb.posteriors.links import IDENTITY
@@ -74,13 +74,12 @@ class MixturePosteriors(Distribution):
 
         return map_blocks(on_block, (self.units, *per_unit), self.rows)
 
-    def _each(self, member: Callable[..., Any], *per_unit: Array) -> Any:
-        def on_block(shares: Array, table: Table, *per_unit: Array) -> Any:
-            parts = (table.points, table.means, table.variances, table.skews)
-            return member(
-                Tabulated(shares, *parts, self.kernels.unit, self.units.data.link), *per_unit
-            )
+    def _tabulated(self, shares: Array, table: Table) -> Tabulated:
+        parts = (table.points, table.means, table.variances, table.skews)
+        return Tabulated(shares, *parts, self.kernels.unit, self.units.data.link)
 
+    def _each(self, member: Callable[..., Any], *per_unit: Array) -> Any:
+        on_block = lambda shares, table, *rest: member(self._tabulated(shares, table), *rest)
         return self._map(on_block, *per_unit)
 
     def mean_and_sd(self) -> tuple[Array, Array]:
@@ -104,6 +103,21 @@ class MixturePosteriors(Distribution):
         """The weight that each unit's mean puts on its components' centres."""
         return self._map(lambda shares, table: jnp.sum(shares * table.on_prior, axis=0))
 
+    def wrong_signs(self) -> Array:
+        """P(θ ≤ centre) and P(θ ≥ centre), for normal components around one centre.
+
+        A component whose sd is at most half a unit's standard error counts as a point mass.
+        """
+
+        def on_block(shares: Array, table: Table) -> Array:
+            assert table.variances is not None
+            null = jnp.asarray(table.on_prior >= 0.8)
+            z = (table.means - table.points) / self.kernels.unit / jnp.sqrt(table.variances)
+            tails = (jnp.where(null, 1, normal_tail_and_density(side * z)[0]) for side in (1, -1))
+            return jnp.stack([jnp.sum(shares * tail, axis=0) for tail in tails], axis=1)
+
+        return self._map(on_block).T
+
     def tail(self, x: Array, side: Array | int, inclusive: bool) -> Array:
         return self._each(lambda block, x: block.tail(x, side, inclusive), x)
 
@@ -121,14 +135,15 @@ class MixturePosteriors(Distribution):
             ratios = self.likelihood_ratios(table)
             own = jax.vmap(lambda key: jax.random.split(jax.random.fold_in(key, block[1][0])))(keys)
             chosen = _choose(own[:, 0], weights, ratios)
-            pick = lambda x: jnp.take_along_axis(
-                jnp.broadcast_to(x, ratios.shape), chosen, 0, mode="clip"
-            )
-            parts = (ratios, table.points, table.means, table.variances, table.skews)
-            draw = lambda key, parts: Tabulated(
-                *parts, self.kernels.unit, block[0].data.link
-            ).sample(key)
-            return jax.vmap(draw)(own[:, 1], jax.tree.map(lambda x: pick(x)[:, None], parts)).T
+
+            def draw(key: Array, chosen: Array) -> Array:
+                pick = lambda x: jnp.take_along_axis(
+                    jnp.broadcast_to(x, ratios.shape), chosen[None], 0, mode="clip"
+                )
+                parts = jax.tree.map(pick, (ratios, table._replace(nodes=None, masses=None)))
+                return self._tabulated(*parts).sample(key)
+
+            return jax.vmap(draw)(own[:, 1], chosen).T
 
         place = jnp.arange(self.units.data.shape[-1], dtype=jnp.uint32)
         return map_blocks(on_block, (self.units, place), max(self.rows, 128)).T

@@ -22,8 +22,9 @@ from jaxeb.numerics.blocks import one_at_a_time
 from jaxeb.numerics.climb import implicit_maximum
 from jaxeb.posteriors.mixture import draw_index
 from jaxeb.priors.grids import Rough
-from jaxeb.priors.mixture import FreeWeights, MixturePrior
+from jaxeb.priors.mixture import MixturePrior
 from jaxeb.priors.regression import Units
+from jaxeb.priors.scale_mixture import ScaleMixturePrior
 
 _FEWEST_UNITS = {"map": 4, "ml": 2}
 
@@ -108,18 +109,27 @@ class LearnedMixture(Learned):
         # A point mass at an estimated mean would claim to know the sign of every null effect.
         return posteriors._replace(centre_error=self.prior.movers() * self.location_error)
 
-    def if_peaked_at(self, point: Array, units: Units) -> tuple[MixturePosteriors, Array] | None:
-        """The posteriors if a scale mixture's estimated `mean` were `point`, with its chance.
+    def allowing_for_nulls(self, wrong: Array, point: Array, units: Units) -> Array:
+        """Raise each unit's P(θ ≤ point) and P(θ ≥ point), if a fitted peak may be exactly there.
 
-        The chance is Savage and Dickey's, from even odds against a mean within about one `unit`.
+        A scale mixture can't tell its point mass from its narrowest normals, and an estimated
+        `mean` never falls exactly on the point. Either would give null effects a sign.
         """
-        if self.location_error is None or not isinstance(self.prior, FreeWeights):
-            return None
-        squared = ((self.centre(units) - point) / self.coordinates.unit) ** 2 / self.location_error
-        chance = jax.nn.sigmoid((jnp.log1p(1 / self.location_error) - squared) / 2)
-        prior = self.prior._replace(mean=jnp.zeros((), self.x.dtype))
-        moved = MixturePosteriors.under(prior, self.coordinates.unit, units._replace(offset=point))
-        return moved, jnp.where(self.pooled, chance, 0)
+        if not self.x.size or not isinstance(self.prior, ScaleMixturePrior):
+            return wrong
+        unit, error = self.coordinates.unit, self.location_error
+        gap = (
+            self.prior.given["mean"] + (0 if units.offset is None else units.offset) - point
+        ) / unit
+        # Savage and Dickey's chance, from odds of 10 to 1 against a mean within about one `unit`.
+        chance = (
+            gap == 0
+            if error is None
+            else jax.nn.sigmoid((jnp.log(100 + 100 / error) - gap**2 / error) / 2)
+        )
+        centred = self.prior._replace(mean=jnp.zeros_like(unit))
+        null = MixturePosteriors.under(centred, unit, units._replace(offset=point)).wrong_signs()
+        return jnp.where(self.pooled, (1 - chance) * wrong + chance * null, wrong)
 
     def shrinkage(self, units: Units) -> Array:
         """Around one centre, its weight. On a grid, the share of the sampling variance removed."""
