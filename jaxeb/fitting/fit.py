@@ -24,6 +24,11 @@ from jaxeb.priors.base import Prior, all_checks, batched_checks
 from jaxeb.priors.conjugate import ConjugatePrior
 from jaxeb.priors.regression import Units
 
+CONVERGENCE_ADVICE = (
+    "If you gave an `optimizer`, try the default. If you gave a `hyperprior`, it must be smooth, "
+    "and integrable near 0."
+)
+
 
 def fit(
     data: Observation,
@@ -67,32 +72,52 @@ def fit(
         >>> print(f"{fit.mean[0]:.1f} ± {fit.sd[0]:.1f}")
         14.6 ± 10.5
     """
+    require_model(data, prior)
+    units = Units.of(data, covariates, offset)
+    prior = prior.matched_to(units)
+    method, hyperprior = settled(units, prior, method, hyperprior, optimizer)
+    result = fit_quietly(units, prior, hyperprior, method, optimizer)
+    if not is_traced(result, prior, hyperprior) and _worst(result.status) >= Status.NOT_CONVERGED:
+        _report(units, prior, result.status)
+    return result
+
+
+def require_model(data: Observation, prior: Prior) -> None:
+    """Refuse arguments that are not an observation and a prior."""
     if not isinstance(data, Observation):
         raise ValueError("`data` must be an observation, such as `eb.Normal(y, se=se)`.")
     if not isinstance(prior, Prior):
         raise ValueError("`prior` must be an instance of a prior, such as `eb.NormalPrior()`.")
-    units = Units.of(data, covariates, offset)
-    prior = prior.matched_to(units)
-    method = prior.methods[0] if method is None else method
-    _check_settings(units, prior, method, hyperprior, optimizer)
-    if hyperprior is not None and not isinstance(hyperprior, Partial):
-        hyperprior = Partial(hyperprior)
 
+
+def fit_quietly(
+    units: Units,
+    prior: Prior,
+    hyperprior: Hyperprior | None,
+    method: str,
+    optimizer: optax.GradientTransformation | None,
+    lone: ArrayLike | None = None,
+) -> Fit:
+    """`fit` for a matched prior and `settled` settings. A dataset's failure shows only in `status`.
+
+    `lone` flags the datasets that are one unit and padding. Nothing is estimated from those.
+    """
+    own = (units, prior, lone if prior.estimates_anything(units) else None)
     mean, sd, status, filled, learned = over_datasets(
-        _fit_one, data.shape[:-1], units, prior, shared=(hyperprior,), fixed=(method, optimizer)
+        _fit_one, units.data.shape[:-1], *own, shared=(hyperprior,), fixed=(method, optimizer)
     )
-    if not is_traced(status, units, prior, hyperprior) and _worst(status) >= Status.NOT_CONVERGED:
-        _report(units, prior, status)
     return Fit(mean, sd, status, filled, method, learned, units)
 
 
-def _check_settings(
+def settled(
     units: Units,
     prior: Prior,
-    method: str,
+    method: str | None,
     hyperprior: Hyperprior | None,
     optimizer: optax.GradientTransformation | None,
-) -> None:
+) -> tuple[str, Hyperprior | None]:
+    """Check the settings, and give the method's name and the hyperprior as a pytree."""
+    method = prior.methods[0] if method is None else method
     by_quadrature = isinstance(prior, ConjugatePrior) and (units.data.is_custom or prior.is_custom)
     offered = ("bayes", "ml") if by_quadrature else prior.methods
     if method not in offered:
@@ -108,11 +133,15 @@ def _check_settings(
             raise ValueError(f"`hyperprior` has no effect when `{prior.spread_name}` is given.")
     if optimizer is not None and not isinstance(optimizer, optax.GradientTransformation):
         raise ValueError("`optimizer` must be an optax optimizer, such as `optax.lbfgs()`.")
+    if hyperprior is not None and not isinstance(hyperprior, Partial):
+        hyperprior = Partial(hyperprior)
+    return method, hyperprior
 
 
 def _fit_one(
     units: Units,
     prior: Prior,
+    lone: Array | None,
     hyperprior: Hyperprior | None,
     method: str,
     optimizer: optax.GradientTransformation | None,
@@ -124,6 +153,12 @@ def _fit_one(
     hyperprior = jax.tree.map(lambda x: jnp.where(jnp.isnan(x), 1, x), hyperprior)
     options = Options(hyperprior, optimizer, units.data.shape[-1])
     learned, filled, status = learn(prior.cleaned(valid), units.cleaned(valid), method, options)
+    if lone is not None:
+        learned = learned._replace(pooled=learned.pooled & ~lone)
+        status = jnp.where(lone, Status.TOO_FEW_UNITS, status)
+        if isinstance(prior, ConjugatePrior) and prior.spread is None:
+            name = prior.spread_name
+            filled = filled._replace(**{name: jnp.where(lone, jnp.inf, filled.given[name])})
     dataset = Dataset(units, learned, valid)
     status = jnp.where(valid, status, Status.INVALID_INPUT).astype(jnp.int32)
     return *dataset.mean_and_sd(), status, dataset.or_nan(filled), learned
@@ -142,8 +177,7 @@ def _report(units: Units, prior: Prior, status: Array) -> None:
         f" for {int(failed.sum())} datasets, first at {first_index(failed)}" if status.ndim else ""
     )
     warnings.warn(
-        f"The fit did not converge{where}; see `fit.status`. If you gave an `optimizer`, try the "
-        "default. If you gave a `hyperprior`, it must be smooth, and integrable near 0.",
+        f"The fit did not converge{where}; see `fit.status`. {CONVERGENCE_ADVICE}",
         RuntimeWarning,
         stacklevel=3,
     )
