@@ -9,6 +9,8 @@ from jaxeb.evaluation.sure import sure
 from jaxeb.fitting.fit import fit
 from jaxeb.fitting.hyperpriors import half_normal
 from jaxeb.fitting.result import Fit
+from jaxeb.groups.fit import fit_groups
+from jaxeb.groups.result import GroupedFit
 from jaxeb.observations.base import Observation
 from jaxeb.observations.binomial import Binomial
 from jaxeb.observations.multivariate_normal import MultivariateNormal
@@ -44,6 +46,7 @@ __all__ = [
     "Evaluation",
     "Fit",
     "GammaPrior",
+    "GroupedFit",
     "InverseGammaPrior",
     "LogSplinePrior",
     "MultivariateNormal",
@@ -65,6 +68,7 @@ __all__ = [
     "discoveries",
     "evaluate",
     "fit",
+    "fit_groups",
     "half_normal",
     "heterogeneity",
     "hudson_berger",
