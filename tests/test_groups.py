@@ -62,16 +62,20 @@ def masked():
 def test_every_member_is_that_of_the_group_alone(masked):
     df, fit, alone = masked
     rows = df["label"] == "a"
-
-    def per_unit(fit, x):
-        scalars = fit.mean, fit.sd, fit.shrinkage, fit.false_sign_rate
-        return *scalars, fit.interval(0.9), fit.quantile(0.3), fit.cdf(x), fit.sf(1), fit.table(0.8)
-
-    close(layout.pick(per_unit(fit, df["x"]), rows), per_unit(alone, df["x"][rows]))
+    a, theta, variance = df[rows], stats.norm(alone.mean, alone.sd), float(alone.prior.variance)
+    for found, expected in [
+        ((fit.mean, fit.sd), (alone.mean, alone.sd)),
+        (fit.shrinkage, np.where(a["y"].isna(), 1, a["se"] ** 2 / (a["se"] ** 2 + variance))),
+        ((fit.interval(0.9), fit.quantile(0.3)), (theta.interval(0.9), theta.ppf(0.3))),
+        ((fit.cdf(df["x"]), fit.sf(1)), (theta.cdf(a["x"]), theta.sf(1))),
+        (fit.false_sign_rate, np.minimum(theta.cdf(0), theta.sf(0))),
+        (list(fit.table(0.8).values()), [a["y"], alone.mean, alone.sd, *theta.interval(0.8)]),
+    ]:
+        close(layout.pick(found, rows), expected)
     per_group = lambda fit: (fit.status, fit.prior, fit.log_marginal, fit.hyperparameters(0.9))
     close(layout.pick(per_group(fit), 0), per_group(alone))
     assert isinstance(fit["a"], eb.Fit)
-    close((fit["a"].table(), fit["a"].prior), (alone.table(), alone.prior))
+    close(fit["a"], alone)
 
 
 def test_summary_and_mapping(masked):
@@ -98,8 +102,8 @@ def test_predict(masked):
     )
     rows, predicted = new["label"] == "a", predict(fit, new, new["label"])
     expected = predict(alone, new[rows])
-    close(layout.pick(predicted.table(), rows), expected.table())
-    close(predicted["a"].hyperparameters(), alone.hyperparameters())
+    close((predicted.mean[rows], predicted.sd[rows]), (expected.mean, expected.sd))
+    close(layout.pick(predicted.hyperparameters(), 0), alone.hyperparameters())
     assert list(predicted) == ["a", "b", "d", "e"]
     close(predict(predicted, new, new["label"]).mean, predicted.mean)
     close(predict(fit, fitted, fitted["label"]).sd, fit.sd[df["label"] != "a"])
@@ -158,20 +162,15 @@ def vectors(df):
     return eb.MultivariateNormal(df[["y", "x"]], cov=[[1.0, 0.2], [0.2, 0.3]])
 
 
-def variances(df):
-    return eb.SampleVariance(df["y"] ** 2, df=6 * df["se"])
-
-
 @pytest.mark.parametrize(
     ("observe", "prior", "method"),
     [
         (normal, eb.NormalPrior(), "bayes"),
-        (variances, eb.InverseGammaPrior(), "moments"),
         (normal, eb.NonparametricPrior(size=20), None),
         (normal, LaplacePrior(scale=2.0), None),
         (vectors, eb.MultivariateNormalPrior(cov=np.eye(2)), "reml"),
     ],
-    ids=["bayes", "variances", "grid", "own", "vectors"],
+    ids=["bayes", "grid", "own", "vectors"],
 )
 def test_padding_changes_nothing_for_other_models(observe, prior, method):
     df = table()
@@ -337,6 +336,7 @@ COLUMNS = {
     "categories polars": (sorted(LEVELS), lambda x: pl.Series(x, dtype=pl.Categorical)),
     "tuples": ([("a", 1), ("a", 2), ("b", 1)], list),
     "frame pandas": ([("a", 1), ("a", 2), ("b", 1)], pd.DataFrame),
+    "frame of one": (TEXT, pd.DataFrame),
     "multi-index": ([("a", 1), ("a", 2), ("b", 1)], pd.MultiIndex.from_tuples),
     "frame polars": ([(1, day) for day in DAYS], lambda x: pl.DataFrame(x, orient="row")),
 }

@@ -177,6 +177,8 @@ def _combined(columns: list[Any]) -> _Column:
     """Several columns, whose labels are tuples."""
     if not columns:
         raise ValueError("`groups` has no columns. Give one or more.")
+    if len(columns) == 1:
+        return _column(columns[0])
     parts = [group_rows(column) for column in columns]
     numbers = [part.numbers() for part in parts]
     codes = numbers[0]

@@ -31,8 +31,8 @@ def summary_columns(
         "status": _NAMES[fit.status],
         "log_marginal": fit.log_marginal,
     }
-    for field, interval in intervals.items():
-        parts = [_scalars(fit.prior, field, values) for values in interval]
+    for field in filter(intervals.__contains__, fit.prior.given):
+        parts = [_scalars(fit.prior, field, values) for values in intervals[field]]
         for name in parts[0]:
             for suffix, part in zip(("", "_lower", "_upper"), parts, strict=True):
                 columns[name + suffix] = part[name]

@@ -1,6 +1,7 @@
 """The result of `fit_groups`."""
 
 import math
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cached_property
 from typing import Any
@@ -112,7 +113,8 @@ class GroupedFit(Mapping[Any, Fit]):
 
     def table(self, level: ArrayLike = 0.95) -> dict[str, np.ndarray]:
         """Columns `raw`, `estimate`, `sd`, `lower` and `upper`, for `df.assign(**table)`."""
-        return self._per_row(lambda fit: fit.table(level))
+        columns = self._per_row(lambda fit: OrderedDict(fit.table(level)))  # JAX sorts a dict
+        return dict(columns)
 
     @cached_property
     def status(self) -> np.ndarray:
