@@ -6,12 +6,10 @@ that wastes little, and many groups fill many tiles of one shape.
 
 import sys
 from collections.abc import Iterable, Iterator
-from functools import cached_property
 from typing import Any, TypeVar
 
 import jax
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 from tqdm import tqdm
 
 from jaxeb.core.batching import block_elements
@@ -21,7 +19,7 @@ from jaxeb.priors.regression import Units
 
 Tree = TypeVar("Tree")
 
-_BLOCKS_PER_TILE = 2
+_BLOCKS_PER_TILE = 4
 _SMALLEST_TILE = 256  # cells
 _FEW_GROUPS, _WIDTH_FOR_FEW, _NARROWEST = 1024, 32, 4
 # One more shape must save this many cells, and this many more for each row of the table.
@@ -42,32 +40,40 @@ class Tile:
         """A group for every line. The empty ones repeat the last."""
         return self.groups.take(np.arange(self.shape[0]), mode="clip")
 
-    @cached_property
+    @property
     def filled(self) -> np.ndarray:
         """Which cells hold a row."""
         return np.arange(self.shape[1], dtype=np.int32) < self.lengths[:, None]
 
-    @cached_property
+    @property
     def rows(self) -> np.ndarray:
         """The row in each of those cells."""
         return self._grouping.rows(self.groups)
 
-    def gather(self, column: Any) -> np.ndarray:
-        """This tile's part of a column that `Layout.arranged` gave, padded with zeros."""
-        cells = _aligned((*self.shape, *column.shape[1:]), column.dtype)  # so JAX won't copy it
-        cells.fill(0)
-        windows = np.moveaxis(sliding_window_view(column, self.shape[1], axis=0), -1, 1)
-        filled = self.filled.reshape(self.shape + (1,) * (column.ndim - 1))
-        np.copyto(cells, windows[self._grouping.starts[self.lines]], where=filled)
-        return cells
+    def gather(self, table: Tree) -> Tree:
+        """This tile's part of columns that `Layout.arranged` gave, padded with zeros."""
+        starts, filled = self._grouping.starts[self.lines], self.filled
 
-    def scatter(self, cells: Any, column: np.ndarray) -> None:
-        """Write this tile's results into an array with the rows first."""
-        column[self.rows] = np.asarray(cells)[self.filled]
+        def cut(column: np.ndarray) -> np.ndarray:
+            width, event = self.shape[1], column.shape[1:]
+            shape, strides = (len(column) - width + 1, width, *event), column.strides
+            windows = np.ndarray(shape, column.dtype, column, strides=(strides[0], *strides))
+            cells = _aligned(self.shape + event, column.dtype)  # so that JAX won't copy it
+            cells.fill(0)
+            np.copyto(cells, windows[starts], where=filled.reshape(self.shape + (1,) * len(event)))
+            return cells
+
+        return jax.tree.map(cut, table)
+
+    def scatter(self, results: Any, columns: Any) -> None:
+        """Write this tile's results into arrays with the rows first."""
+        rows, filled = self.rows, self.filled
+        for cells, column in zip(*map(jax.tree.leaves, (results, columns)), strict=True):
+            column[rows] = np.asarray(cells)[filled]
 
     def units(self, table: Units) -> Units:
         """This tile's part of an arranged table, with the padding masked."""
-        units = jax.tree.map(self.gather, table)
+        units = self.gather(table)
         if table.data._mask is not None:
             return units
         mask = _aligned(self.shape, table.data.dtype)
@@ -137,7 +143,7 @@ class Layout:
         empty, columns = lambda x: np.empty((self.rows, *x.shape[2:]), x.dtype), None
         for tile, part in zip(self.tiles, parts, strict=True):
             columns = jax.tree.map(empty, part) if columns is None else columns
-            jax.tree.map(tile.scatter, part, columns)
+            tile.scatter(part, columns)
         return columns
 
     def to_groups(self, parts: Iterable[Any]) -> Any:
