@@ -2,12 +2,15 @@
 
 from jaxeb import datasets
 from jaxeb.core.status import Status
+from jaxeb.decisions import discoveries, ranks, total
 from jaxeb.evaluation.evaluate import evaluate
 from jaxeb.evaluation.result import Evaluation
 from jaxeb.evaluation.sure import sure
 from jaxeb.fitting.fit import fit
 from jaxeb.fitting.hyperpriors import half_normal
 from jaxeb.fitting.result import Fit
+from jaxeb.groups.fit import fit_groups
+from jaxeb.groups.result import GroupedFit
 from jaxeb.observations.base import Observation
 from jaxeb.observations.binomial import Binomial
 from jaxeb.observations.multivariate_normal import MultivariateNormal
@@ -43,6 +46,7 @@ __all__ = [
     "Evaluation",
     "Fit",
     "GammaPrior",
+    "GroupedFit",
     "InverseGammaPrior",
     "LogSplinePrior",
     "MultivariateNormal",
@@ -61,8 +65,10 @@ __all__ = [
     "baranchik_r",
     "compound_sign",
     "datasets",
+    "discoveries",
     "evaluate",
     "fit",
+    "fit_groups",
     "half_normal",
     "heterogeneity",
     "hudson_berger",
@@ -71,10 +77,12 @@ __all__ = [
     "missing_mass",
     "moderated_t",
     "morris_minimax",
+    "ranks",
     "robbins",
     "strawderman",
     "strawderman_properties",
     "sure",
+    "total",
     "tweedie",
     "tweedie_natural",
     "unseen_species",
