@@ -9,10 +9,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
-from jax.custom_derivatives import SymbolicZero
 
 from jaxeb.core.arrays import Shape
-from jaxeb.core.functions import without_closure
+from jaxeb.core.functions import jvp_of_parts, moving_parts
 from jaxeb.core.layout import datasets_innermost
 from jaxeb.core.sharding import Placement, across_devices, on_each_device, placement_of
 from jaxeb.core.threads import on_all_cores, worth_threads
@@ -51,17 +50,6 @@ def over_datasets(
     return _compiled(function, fixed, batch, arguments, shared)
 
 
-def in_fast_layout(function: Callable[..., Result]) -> Callable[..., Result]:
-    """`datasets_innermost(function)`, with the derivatives of `function`."""
-
-    def run(*arguments: Any) -> Result:
-        apply = lambda arguments, explicit: explicit(*arguments)
-        fast = _with_derivatives_of(apply, datasets_innermost(apply))
-        return fast(arguments, without_closure(function, *arguments))
-
-    return run
-
-
 def block_elements() -> int:
     """About how many elements an array should have, in work that can be split at will."""
     return _CPU_BLOCK_ELEMENTS if jax.default_backend() == "cpu" else _ACCELERATOR_BLOCK_ELEMENTS
@@ -89,7 +77,7 @@ def _for_chunks(function: Callable[..., Any], fixed: Any, shared: Any, chunk: An
 
 @partial(jax.jit, static_argnums=(0, 1, 2), compiler_options=CPU_OPTIONS)
 def _compiled_for_cpu(function: Any, fixed: Any, batch: Shape, arguments: Any, shared: Any) -> Any:
-    return _in_blocks(function, fixed, batch, arguments, shared, reorder=True)
+    return _in_blocks(function, fixed, batch, arguments, shared)
 
 
 @partial(jax.jit, static_argnums=(0, 1, 2))
@@ -98,9 +86,7 @@ def _compiled(
 ) -> Any:
     run = partial(_in_blocks, function, fixed, batch)
 
-    @custom_vmap
-    def mappable(arguments: Any, shared: Any) -> Any:
-        return run(arguments, shared, reorder=True)
+    mappable = custom_vmap(lambda arguments, shared: run(arguments, shared))
 
     @mappable.def_vmap
     def join_batch(size: int, mapped: Any, arguments: Any, shared: Any) -> Any:
@@ -115,29 +101,11 @@ def _compiled(
             result = _compiled(function, fixed, (size, *batch), arguments, shared)
         return result, jax.tree.map(lambda _: True, result)
 
-    # Neither of those shortcuts can be differentiated, so derivatives come from the plain code.
-    return _with_derivatives_of(run, mappable)(arguments, shared)
-
-
-def _with_derivatives_of(plain: Callable[..., Any], fast: Callable[..., Any]) -> Any:
-    differentiable = jax.custom_jvp(fast)
-    differentiable.defjvp(partial(_jvp_of_moving_parts, plain), symbolic_zeros=True)
-    return differentiable
-
-
-def _jvp_of_moving_parts(function: Callable[..., Any], primals: Any, tangents: Any) -> Any:
-    """`jax.jvp`, which leaves inputs with no tangent out of the derivative altogether."""
-    leaves, structure = jax.tree.flatten(primals)
-    moving = {
-        i: t for i, t in enumerate(jax.tree.leaves(tangents)) if not isinstance(t, SymbolicZero)
-    }
-
-    def of_moving(values: dict[int, Array]) -> Any:
-        return function(
-            *jax.tree.unflatten(structure, [values.get(i, x) for i, x in enumerate(leaves)])
-        )
-
-    return jax.jvp(of_moving, ({i: leaves[i] for i in moving},), (moving,))
+    # `custom_vmap` has no reverse derivatives, so they go round it.
+    differentiable = jax.custom_jvp(mappable)
+    derivative = lambda primals, tangents: jvp_of_parts(run, primals, moving_parts(tangents))
+    differentiable.defjvp(derivative, symbolic_zeros=True)
+    return differentiable(arguments, shared)
 
 
 @partial(jax.jit, static_argnums=(0, 1))
@@ -152,7 +120,6 @@ def _in_blocks(
     batch: Shape,
     arguments: Any,
     shared: Any,
-    reorder: bool = False,
 ) -> Any:
     one = partial(_one, function, fixed)
     if not batch:
@@ -161,7 +128,7 @@ def _in_blocks(
     flat = jax.tree.map(lambda x: x.reshape(count, *x.shape[len(batch) :]), arguments)
     size = _block_size(count, jax.tree.leaves(flat)[0])
     block: Callable[..., Any] = jax.vmap(one, in_axes=(0, None))
-    if reorder and size >= FEWEST_INNERMOST:
+    if size >= FEWEST_INNERMOST:
         block = datasets_innermost(block)
     result = (
         block(flat, shared) if size >= count else _scan_blocks(block, count, size, flat, shared)
@@ -185,7 +152,8 @@ def _scan_blocks(
         write = lambda whole, part: lax.dynamic_update_slice_in_dim(whole, part, start, 0)
         return jax.tree.map(write, results, block(inputs, shared)), None
 
-    block = jax.jit(block)  # traced once, for its shapes and for the loop
+    # Traced once, for its shapes and for the loop. A gradient recomputes each block in cache.
+    block = jax.jit(jax.checkpoint(block, prevent_cse=False))
     blocks = jax.tree.map(split, arguments)
     shapes = jax.eval_shape(block, jax.tree.map(lambda x: x[0], blocks), shared)
     empty = jax.tree.map(lambda x: lax.empty((count, *x.shape[1:]), x.dtype), shapes)

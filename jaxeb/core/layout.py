@@ -15,6 +15,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend import core
 
+from jaxeb.core.functions import jvp_of_parts, moving_parts
 from jaxeb.numerics.loops import select
 
 Result = TypeVar("Result")
@@ -79,15 +80,11 @@ _ELEMENTWISE = frozenset(
 _REDUCTIONS = frozenset(
     ["reduce_and", "reduce_max", "reduce_min", "reduce_or", "reduce_prod", "reduce_sum"]
 )
-_CALLS = {
-    "jit": "jaxpr",
-    "closed_call": "call_jaxpr",
-    "custom_jvp_call": "call_jaxpr",
-}
+_CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr"}
 
 
 def datasets_innermost(function: Callable[..., Result]) -> Callable[..., Result]:
-    """`function`, with the same values. Its custom derivative rules are lost."""
+    """`function`, with the same values and derivatives."""
 
     def reordered(*arguments: Any) -> Result:
         program, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)
@@ -140,8 +137,35 @@ def _apply(equation: Any, inputs: list[Any]) -> Sequence[Any]:
         return _scan(equation, inputs)
     if name == "cond":
         return lax.switch(inputs[0], [partial(_replay, b) for b in params["branches"]], inputs[1:])
-    results = primitive.bind(*_reverse(inputs), **primitive.get_bind_params(params))
-    return _reverse(results if primitive.multiple_results else [results])
+    if name == "remat2":
+        replay = partial(_replay, core.ClosedJaxpr(params["jaxpr"], ()))
+        return jax.checkpoint(replay, prevent_cse=params["prevent_cse"])(inputs)
+    if name == "custom_jvp_call":
+        return _with_custom_derivatives(equation, inputs)
+    return _reverse(_bind(equation, *_reverse(inputs)))
+
+
+def _bind(equation: Any, *inputs: Any) -> list[Any]:
+    primitive = equation.primitive
+    results = primitive.bind(*inputs, **primitive.get_bind_params(equation.params))
+    return results if primitive.multiple_results else [results]
+
+
+def _with_custom_derivatives(equation: Any, inputs: list[Any]) -> list[Any]:
+    def rule(primals: Any, tangents: Any) -> Any:
+        def derivative(primals: Any, moving: Any) -> Any:
+            return jvp_of_parts(partial(_bind, equation), primals, moving)
+
+        arguments = (primals, moving_parts(tangents))
+        program, shapes = jax.make_jaxpr(derivative, return_shape=True)(
+            *jax.tree.map(jnp.transpose, arguments)
+        )
+        results = _replay(program, jax.tree.leaves(arguments))
+        return jax.tree.unflatten(jax.tree.structure(shapes), results)
+
+    call = jax.custom_jvp(lambda *inputs: _replay(equation.params["call_jaxpr"], inputs))
+    call.defjvp(rule, symbolic_zeros=True)
+    return call(*inputs)
 
 
 def _while(

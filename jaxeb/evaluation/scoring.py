@@ -7,9 +7,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxeb.core.arrays import Shape
-from jaxeb.core.batching import FEWEST_INNERMOST, in_fast_layout
+from jaxeb.core.batching import FEWEST_INNERMOST
 from jaxeb.core.checks import passes
 from jaxeb.core.functions import Function, without_derivative
+from jaxeb.core.layout import datasets_innermost
 from jaxeb.core.pytree import Pytree
 from jaxeb.core.status import Status
 from jaxeb.evaluation.tally import Tally
@@ -45,7 +46,7 @@ class Experiment(Pytree):
     def tallies(self, indices: Array, stop: Array) -> list[Tally]:
         """Each rule's tally over those of the replicates `indices` that are below `stop`."""
         # XLA keeps the stages apart, so it can't repeat one's arithmetic for each use in the next.
-        stage = in_fast_layout if len(indices) >= FEWEST_INNERMOST else lambda function: function
+        stage = datasets_innermost if len(indices) >= FEWEST_INNERMOST else lambda function: function
         common = stage(jax.vmap(self._common))(indices)
         drawn = stage(jax.vmap(self._draw))(indices, common)
         # In Fortran's order these reshapes move nothing, while datasets are the innermost axis.

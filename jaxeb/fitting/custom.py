@@ -13,7 +13,7 @@ from jaxeb.fitting.coordinates import Coordinates
 from jaxeb.fitting.hyperpriors import Hyperprior
 from jaxeb.fitting.learned import Intervals, Learned, Options, learn
 from jaxeb.numerics.climb import climb, implicit_maximum
-from jaxeb.numerics.cubature import Cubature
+from jaxeb.numerics.cubature import cubature
 from jaxeb.numerics.linalg import diagonal, inverse_cholesky, matmul
 from jaxeb.numerics.loops import select
 from jaxeb.numerics.special import safe_sqrt
@@ -166,8 +166,7 @@ def _root(objective: _Objective, x: Array, free: Array) -> Array:
 def _with_points(learned: "LearnedByQuadrature", objective: _Objective) -> "LearnedByQuadrature":
     """Add a cubature over the hyperparameters' posterior."""
     ones = jnp.ones_like(learned.x)
-    rule = Cubature(0.9 * ones, 9 * ones, fine=False)
-    steps, volumes = jax.vmap(rule.place)(jnp.asarray(rule.points, ones.dtype))
+    steps, volumes = cubature(3 * ones[0], 0.9 * ones, 9 * ones, ones[0], fine=False).placed()
     points = lax.stop_gradient(learned.x) + matmul(steps, learned.root)
     logs = (
         objective.count * lax.map(jax.checkpoint(lambda x: _value(x, objective)), points) + volumes

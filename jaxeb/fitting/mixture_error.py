@@ -17,7 +17,7 @@ from jaxeb.fitting.mixture_objective import Objective, location_error
 from jaxeb.fitting.mixture_posteriors import MixturePosteriors
 from jaxeb.numerics import quadratic
 from jaxeb.numerics.blocks import split
-from jaxeb.numerics.cubature import unit_points
+from jaxeb.numerics.cubature import normal_points
 from jaxeb.numerics.linalg import inner_products, matmul
 from jaxeb.numerics.loops import read_row, zeros_like_result
 from jaxeb.priors.mixture import FreeWeights, MixturePrior
@@ -42,7 +42,7 @@ def alternatives(prior: MixturePrior, objective: Objective, x: Array, key: Array
     # Where the data say nothing, as of a slab that no unit is in, a vague belief must.
     vague = coordinates.filled(x).vague_precision(coordinates.unit, prior.unknown)
     root = coordinates.error_root(x, units, vague)
-    z = unit_points(max(len(x), 3), units.data.shape[-1] <= _FEW_UNITS)[:, : len(x)].astype(x.dtype)
+    z = normal_points(len(x), 512 if units.data.shape[-1] <= _FEW_UNITS else 128).astype(x.dtype)
     moves = matmul(jnp.asarray(z) * (1 + 2 / max(len(x), 4)), root)
     # The peak itself is one of them, so at least one is within bounds.
     moves, z = jnp.pad(moves, ((1, 0), (0, 0))), np.pad(z, ((1, 0), (0, 0)))
@@ -101,7 +101,7 @@ def _bootstrap(prior: FreeWeights, objective: Objective, x: Array, key: Array) -
     if "weights" in prior.unknown:
         points = points.at[:, -len(filled.proportions()) :].set(_refits(filled, objective, key))
     if "mean" in prior.unknown:  # by symmetry, its error is uncorrelated with the weights'
-        z = unit_points(3, False)[:, 0].astype(x.dtype)
+        z = normal_points(1, _REFITS)[:, 0].astype(x.dtype)
         points = points.at[:, 0].add(jnp.sqrt(location_error(filled, objective)) * z)
     return Alternatives(points, jnp.ones(_REFITS, unit.dtype))
 

@@ -20,7 +20,6 @@ from jaxeb.numerics.linalg import matmul
 from jaxeb.numerics.loops import select
 
 _RADIUS = {(1, False): 11, (2, False): 8, (1, True): 80, (2, True): 18}
-LATTICE_DIMENSIONS = 2
 
 
 class Cubature(Pytree):
@@ -138,7 +137,9 @@ class Sample(Cubature):
         return 0.24 / self.effort
 
     def placed(self) -> tuple[Array, Array]:
-        points = _sample_points(self.dimensions, self._fewest).astype(self.turn.dtype)
+        n = self._fewest
+        blocks = (normal_points(self.dimensions, *block) for block in ((n, 0), (n, n), (2 * n, 2 * n)))
+        points = np.vstack([np.zeros(self.dimensions), *blocks]).astype(self.turn.dtype)
         volumes = 0.5 * np.sum(points**2, axis=1) - jnp.log(self.count.astype(points.dtype) - 1)
         volumes = jnp.where(np.arange(len(points)) > 0, volumes, -jnp.inf)
         turned, axes = jnp.asarray(points), np.arange(1, self.dimensions + 1)
@@ -162,13 +163,18 @@ class Sample(Cubature):
 
 
 @functools.cache
-def _sample_points(dimensions: int, fewest: int) -> np.ndarray:
+def normal_points(dimensions: int, count: int, skip: int = 0) -> np.ndarray:
+    """Quasi-random normal points, mirrored and whitened to integrate every cubic exactly."""
     from scipy.stats import qmc  # slow to import, and rarely needed
 
-    draws = qmc.MultivariateNormalQMC(np.zeros(dimensions), seed=0).random(2 * fewest)
-    parts = [np.zeros((1, dimensions))]
-    for half in np.split(draws, [fewest // 2, fewest]):
-        # Mirrored and whitened, the points integrate every cubic exactly.
-        half = half @ np.linalg.inv(np.linalg.cholesky(half.T @ half / len(half))).T
-        parts += [half, -half]
-    return np.concatenate(parts)
+    draws = qmc.MultivariateNormalQMC(np.zeros(dimensions), seed=0).random((skip + count) // 2)
+    half = draws[skip // 2 :]
+    half = half @ np.linalg.inv(np.linalg.cholesky(half.T @ half / len(half))).T
+    return np.concatenate([half, -half])
+
+
+def cubature(effort: Array, step: Array, reach: Array, turn: Array, fine: bool) -> Cubature:
+    """The rule for as many dimensions as `step` has. See `Lattice` and `Sample`."""
+    if (len(step), fine) in _RADIUS:
+        return Lattice(effort, fine, step, reach)
+    return Sample(effort, fine, turn, len(step))

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxeb.core.pytree import static
-from jaxeb.numerics.cubature import LATTICE_DIMENSIONS, Cubature, Lattice, Sample
+from jaxeb.numerics.cubature import Cubature, cubature
 from jaxeb.numerics.linalg import (
     diagonal,
     inner_products,
@@ -247,13 +247,12 @@ class LinkedLikelihood(Likelihood):
             skew *= 1 + skew**2 / (skew**2 + width**2)
             effort = jnp.where((skew < 2) & (skew**4 * odds < 0.012), 2, effort)
             effort = jnp.where((skew < 2) & (skew**2 * odds < 0.004), 1, effort)
-        if len(self.columns) > LATTICE_DIMENSIONS:
-            return Sample(effort, fine, jnp.log(node.spread + 1e-30), len(self.columns))
         # Steps may grow where the prior's own width blurs them, up to the scale of the link's bend.
         step = jnp.minimum(
             jnp.clip(2 * width / largest, 0.8, 1.3), jnp.clip(width / 3, 0.4, 0.8) / largest
         )
-        return Lattice(effort, fine, step, (4 + 5 * sd + fine) * jnp.where(odds < 5e-5, 0.5, 1))
+        reach = (4 + 5 * sd + fine) * jnp.where(odds < 5e-5, 0.5, 1)
+        return cubature(effort, step, reach, jnp.log(node.spread + 1e-30), fine)
 
     def _relative(self, node: Node, step: Array, smooth: bool) -> Array:
         """The log posterior density a `step` from the node's coefficients, up to a constant."""
