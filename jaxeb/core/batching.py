@@ -152,8 +152,7 @@ def _scan_blocks(
         write = lambda whole, part: lax.dynamic_update_slice_in_dim(whole, part, start, 0)
         return jax.tree.map(write, results, block(inputs, shared)), None
 
-    # Traced once, for its shapes and for the loop. A gradient recomputes each block in cache.
-    block = jax.jit(jax.checkpoint(block, prevent_cse=False))
+    block = jax.jit(block)  # traced once, for its shapes and for the loop
     blocks = jax.tree.map(split, arguments)
     shapes = jax.eval_shape(block, jax.tree.map(lambda x: x[0], blocks), shared)
     empty = jax.tree.map(lambda x: lax.empty((count, *x.shape[1:]), x.dtype), shapes)

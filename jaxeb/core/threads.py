@@ -50,7 +50,7 @@ def on_all_cores(compile_for: Callable[[Any], Any], batch: Shape, arguments: Any
     rounds = math.ceil(elements / _LARGEST_CHUNK / CORES)
     size = math.ceil(count / min(rounds * CORES, elements // _SMALLEST_CHUNK))
     if size >= 4 * _ROUND:  # such chunks are aligned and split evenly, so nothing is copied
-        size = math.ceil(size / _ROUND) * _ROUND
+        size = min(math.ceil(size / _ROUND) * _ROUND, count)
     chunk = lambda start: jax.tree.map(lambda x: x[start : start + size], flat)
     run, trace = compile_for(chunk(0))
     shapes = trace.out_info

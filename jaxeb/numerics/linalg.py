@@ -27,6 +27,21 @@ def inner_products(rows: Array, others: Array) -> Array:
     return jnp.matmul(rows, others.T, precision="highest")
 
 
+def projections(columns: Array, terms: Array, used: Array) -> Array:
+    """`inner_products` over the `used` places. A shorter column stands for ones."""
+    if columns.shape[1] == len(used):
+        return inner_products(columns, terms)
+    # XLA's CPU code is faster for the `where`.
+    return jnp.full(len(columns), jnp.sum(jnp.where(used, terms, 0)))
+
+
+def gram(columns: Array, weights: Array, used: Array) -> Array:
+    """The columns' weighted inner products with each other, as in `projections`."""
+    if columns.shape[1] == len(used):
+        return inner_products(columns * weights, columns)
+    return projections(columns, weights, used)[:, None] * columns.T
+
+
 def inverse_cholesky(matrix: Array) -> Array:
     """The lower triangular F with F·matrix·Fᵀ = I, so that matrix⁻¹ = FᵀF."""
     size = len(matrix)

@@ -59,7 +59,7 @@ def _sum_first_jvp(term: Callable[..., Any], primals: Any, tangents: Any) -> Any
         add = lambda total, numbered: (jax.tree.map(jnp.add, total, step(numbered)), None)
         return lax.scan(add, zeros, _numbered(rows))[0]
 
-    return jax.jvp(total, primals[:2], tangents[:2])
+    return sum_first(term, *primals), jax.jvp(total, primals[:2], tangents[:2])[1]
 
 
 def map_first(function: Callable[[Any, Any], Array], rows: Any, inputs: Any, count: Array) -> Array:
@@ -86,10 +86,10 @@ def _tabulated_jvp(function: Callable[..., Any], primals: Any, tangents: Any) ->
     def refill(inputs: Any) -> Any:
         zeros = jax.tree.map(jnp.zeros_like, read_row(table, count))
         filled = lax.map(_skipping(lambda row: function(row, inputs), zeros, count), numbered)
-        keep = jax.vmap(lambda j, new, old: jnp.where(j < count, new, old))
-        return jax.tree.map(partial(keep, numbered[0]), filled, table)
+        keep = jax.vmap(lambda j, row: jnp.where(j < count, row, jnp.zeros_like(row)))
+        return jax.tree.map(partial(keep, numbered[0]), filled)
 
-    return jax.jvp(refill, (inputs,), (tangents[2],))
+    return tabulated(function, *primals), jax.jvp(refill, (inputs,), (tangents[2],))[1]
 
 
 def _numbered(rows: Any) -> tuple[Array, Any]:

@@ -79,7 +79,7 @@ class LinkedPrior(ConjugatePrior):
         origin = lax.stop_gradient(level) * (given.intercept is None)
         model = LinkedModel(design, origin, jnp.ones_like(origin), type(self))
         rough = lax.stop_gradient((residuals - origin, weights))
-        return self.marginal.of(model, model.pair(units), model.columns(units), observed, rough)
+        return self.marginal.of(model, model.pair(units), design.columns(units), observed, rough)
 
     def sample(self, key: Array, shape: tuple[int, ...]) -> Array:
         centre, spread = self.given[self.centre_name], self.given["dispersion"]
@@ -111,13 +111,8 @@ class LinkedModel(Model):
         """The units' data, beside the centres that working coefficients of 0 give them."""
         return self.family.pair.of(units.data, self.design.known(units) + self.origin)
 
-    def columns(self, units: Units) -> Array:
-        """The design's columns. With no covariates they have length 1, and broadcast."""
-        columns = self.design.columns(units)
-        return columns[:, :1] if self.design.basis is None else columns
-
     def _shift(self, units: Units, node: Node) -> Array:
-        return matmul(self.columns(units).T, node.coef)
+        return matmul(self.design.columns(units).T, node.coef)
 
     def centre(self, units: Units, node: Node) -> Array:
         return self.link.inverse(self.design.known(units) + self.origin + self._shift(units, node))
@@ -138,7 +133,7 @@ class LinkedModel(Model):
         anchor = lax.stop_gradient(pair.moments(shift, peak.spread, jnp.ones_like(shift))[0])
         anchor = jnp.where(anchor > 0, jnp.minimum(anchor, jnp.finfo(anchor.dtype).max / 4), 1)
         vanished = units.data.observed & ~units.data.instructive
-        return LinkedPosteriors(pair, self.columns(units), anchor, vanished, peak, self.link)
+        return LinkedPosteriors(pair, self.design.columns(units), anchor, vanished, peak, self.link)
 
 
 class LinkedPosteriors(Posteriors):

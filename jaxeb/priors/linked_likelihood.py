@@ -12,10 +12,12 @@ from jaxeb.core.pytree import static
 from jaxeb.numerics.cubature import Cubature, cubature
 from jaxeb.numerics.linalg import (
     diagonal,
+    gram,
     inner_products,
     inverse_cholesky,
     log_diagonal,
     matmul,
+    projections,
     solve,
 )
 from jaxeb.numerics.loops import map_first, select
@@ -33,7 +35,7 @@ class LinkedLikelihood(Likelihood):
     weights come from a cubature, because with few events their posterior is far from normal.
 
     Attributes:
-        columns: As `LinkedModel.columns` gives them.
+        columns: As `Design.columns` gives them.
         mean_row: The columns' averages: the coefficients' effect on the typical unit.
         slope_precision: The precision of the coefficients' normal prior.
         start: Where Newton's method begins.
@@ -131,38 +133,29 @@ class LinkedLikelihood(Likelihood):
         """A sum over the observed units. XLA's CPU code is also faster for the `where`."""
         return jnp.sum(jnp.where(self.observed, terms, 0))
 
-    def _project(self, terms: Array) -> Array:
-        """Each column's inner product with the terms, which are 0 for unobserved units."""
-        if self.model.design.basis is None:
-            return jnp.full(len(self.columns), self._total(terms))
-        return inner_products(self.columns, terms)
-
     def least_squares(self, shifts: Array, weights: Array) -> tuple[Array, Array]:
         """The coefficients that come nearest these shifts, and their `Node.coef_root`."""
         root = self._root(weights, 0)
-        return solve(root, self._project(weights * shifts)), root
+        return solve(root, projections(self.columns, weights * shifts, self.observed)), root
 
     def _root(self, weights: Array, extra: Array | int) -> Array:
-        if self.model.design.basis is None:
-            gram = self._project(weights)[:, None] * self.columns.T + extra
-        else:
-            gram = inner_products(self.columns * weights, self.columns) + extra
-        ridge = jnp.where(self.residual_df < 0, 1, 1e-12).astype(gram.dtype)
-        # A level of a factor with no events has its maximum at infinity, where `gram` is singular.
+        matrix = gram(self.columns, weights, self.observed) + extra
+        ridge = jnp.where(self.residual_df < 0, 1, 1e-12).astype(matrix.dtype)
+        # A level of a factor with no events has its maximum at infinity, where this is singular.
         ridge += (
             16
-            * jnp.finfo(gram.dtype).eps
-            * lax.stop_gradient(jnp.abs(diagonal(gram)))
-            * (len(gram) > 1)
+            * jnp.finfo(matrix.dtype).eps
+            * lax.stop_gradient(jnp.abs(diagonal(matrix)))
+            * (len(matrix) > 1)
         )
-        return inverse_cholesky(gram + ridge * jnp.eye(len(gram), dtype=gram.dtype))
+        return inverse_cholesky(matrix + ridge * jnp.eye(len(matrix), dtype=matrix.dtype))
 
     def _derivatives(
         self, coef: Array, spread: Array, restricted: bool
     ) -> tuple[Array, Array, Array]:
         """The gradient in the coefficients; the units' weights; and the prior's curvature."""
         scores, weights = self.pair.derivatives(matmul(self.columns.T, coef), spread)
-        gradient = self._project(scores)
+        gradient = projections(self.columns, scores, self.observed)
         if not restricted:
             return gradient, weights, jnp.zeros_like(self.slope_precision)
         slope, bend = jax.value_and_grad(jax.grad(self._log_prior_of_typical))(

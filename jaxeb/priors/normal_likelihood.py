@@ -6,9 +6,9 @@ import chex
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxeb.numerics.linalg import inner_products, inverse_cholesky, log_diagonal, matmul, solve
+from jaxeb.numerics.linalg import gram, inner_products, inverse_cholesky, log_diagonal, matmul, projections, solve
 from jaxeb.numerics.loops import select
-from jaxeb.numerics.special import reciprocal
+from jaxeb.numerics.special import log1p, reciprocal
 from jaxeb.observations.normal import Normal
 from jaxeb.priors.conjugate import Likelihood, Model, Node
 
@@ -56,7 +56,7 @@ class NormalLikelihood(Likelihood):
         cls, model: Model, y: Array, variance: Array, columns: Array, count: Array, floor: Array
     ) -> Self:
         """Add the bounds that methods need to the working data."""
-        chex.assert_shape([y, variance], columns.shape[1:])
+        chex.assert_equal_shape([y, variance])
         chex.assert_rank([y, count, floor], [1, 0, 0])
         residual_df = count - len(columns)
         widest = jnp.maximum(jnp.max(jnp.where(variance < jnp.inf, variance, 0)), floor)
@@ -73,14 +73,13 @@ class NormalLikelihood(Likelihood):
     def _regress(self, spread: Array) -> _Regression:
         unit = lax.stop_gradient(spread + self.floor)
         weights = reciprocal((self.variance + spread) * (1 / unit))
-        size = len(self.columns)
-        gram = inner_products(self.columns * weights, self.columns)
-        undetermined = (self.residual_df < 0) * jnp.eye(size, dtype=gram.dtype)
-        root = inverse_cholesky(gram + undetermined)
-        coef, residuals = jnp.zeros(size, gram.dtype), self.y
+        size, used = len(self.columns), self.variance < jnp.inf
+        undetermined = (self.residual_df < 0) * jnp.eye(size, dtype=weights.dtype)
+        root = inverse_cholesky(gram(self.columns, weights, used) + undetermined)
+        coef, residuals = jnp.zeros(size, weights.dtype), self.y
         # With covariates, a second round clears the rounding that huge weights would magnify.
         for _ in range(min(size, 2)):
-            change = solve(root, inner_products(self.columns, weights * residuals))
+            change = solve(root, projections(self.columns, weights * residuals, used))
             coef, residuals = coef + change, residuals - matmul(self.columns.T, change)
         return _Regression(unit, weights, root, coef, residuals)
 
@@ -121,7 +120,7 @@ class NormalLikelihood(Likelihood):
         residuals = self.y - matmul(self.columns.T, low.coef)
         moved = matmul(self.columns.T, high.coef - low.coef)
         gain = (growth * residuals**2 + moved**2) * reciprocal(self.variance + high.spread)
-        change = 0.5 * jnp.sum(jnp.where(self.variance < jnp.inf, gain, 0) - jnp.log1p(growth))
+        change = 0.5 * self._total(gain - log1p(growth))
         return (
             jnp.where(rising, change, -change)
             + log_diagonal(node.coef_root)
@@ -142,7 +141,7 @@ class NormalLikelihood(Likelihood):
 
 def _one_minus_leverage(fit: _Regression, columns: Array) -> Array:
     """1 − hᵢᵢ. Near hᵢᵢ = 1 it is Σⱼ≠ᵢ hᵢⱼ²/hᵢᵢ, which does not cancel."""
-    whitened = matmul(fit.root, columns)
+    whitened = jnp.broadcast_to(matmul(fit.root, columns), (len(columns), len(fit.weights)))
     leverage = fit.weights * jnp.sum(whitened**2, axis=0)
     high = leverage > 0.9
     slots = jnp.arange(1, len(columns) / 0.9 + 1, dtype=jnp.int32)

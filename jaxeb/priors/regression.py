@@ -143,9 +143,10 @@ class Design(Pytree):
         return (self.intercept is None) + (units.covariates.shape[-1] if free else 0)  # type: ignore[union-attr]
 
     def columns(self, units: Units) -> Array:
-        """What each working coefficient multiplies, of shape `(r, k)`."""
-        rows = jnp.ones((int(self.intercept is None), *units.data.shape), units.data.dtype)
+        """What each working coefficient multiplies, of shape `(r, k)`, or `(r, 1)` if constant."""
+        rows = jnp.ones((int(self.intercept is None), 1), units.data.dtype)
         if units.covariates is not None and self.centre is not None:
+            rows = jnp.broadcast_to(rows, (len(rows), *units.data.shape))
             rows = jnp.concatenate([rows, (units.covariates - self.centre).T])
         if self.basis is None:
             return rows
