@@ -1,5 +1,6 @@
 """A fit as text."""
 
+import textwrap
 from collections import Counter
 from typing import TYPE_CHECKING
 
@@ -7,11 +8,13 @@ import jax
 import numpy as np
 
 from jaxeb.core.status import Status
+from jaxeb.fitting.verdict import is_testable, residuals_of, verdict_on
 
 if TYPE_CHECKING:
     from jaxeb.fitting.result import Fit
 
 _ROWS = 10
+_WIDTH = 100
 _MEANINGS = {
     Status.OK: "OK",
     Status.BOUNDARY: "BOUNDARY (a spread is estimated as 0, so units are pooled completely)",
@@ -22,7 +25,7 @@ _MEANINGS = {
 
 
 def describe(fit: "Fit") -> str:
-    """The model, the status, and the first dataset's prior and first units."""
+    """The model, the status, and the first dataset's prior, any misfit, and first units."""
     *batch, k = fit.data.shape
     counts = Counter(np.asarray(fit.status).ravel().tolist())
     title = (
@@ -51,10 +54,34 @@ def describe(fit: "Fit") -> str:
             for name in ("mean", "sd", "_units")
         }
     )
-    lines += [f"prior: {fields}", *_table(head.table())]
+    lines += [f"prior: {fields}", *_misfit(fit), *_table(head.table())]
     if k > shown:
         lines.append(f"... and {k - shown:,} more; see table()")
     return "\n".join(lines)
+
+
+def _misfit(fit: "Fit") -> list[str]:
+    """What the residuals have against the prior, and the remedy. Nothing if they accept it."""
+    residuals = residuals_of(fit) if is_testable(fit) else None
+    verdict = residuals and verdict_on(fit, residuals)
+    if not verdict:
+        return []
+    notes = []
+    if verdict.given:
+        names = " and ".join(f"`{name}`" for name in verdict.given)
+        faults = " and ".join(dict.fromkeys(misfit.value for misfit in verdict.given.values()))
+        notes.append(
+            f"the residuals reject the given {names}: they {faults}. "
+            "A field that is left as None is estimated."
+        )
+    if verdict.shape:
+        note = f"the residuals reject the prior's shape: they {verdict.shape.value}. "
+        note += f"Try eb.{verdict.instead}()."
+        if fit._units.covariates is not None:
+            note += " It takes no `covariates`, so pass their fitted effect as `offset=`."
+        notes.append(note)
+    indents = {"initial_indent": "check: ", "subsequent_indent": " " * len("check: ")}
+    return [line for note in notes for line in textwrap.wrap(note, _WIDTH, **indents)]  # type: ignore[arg-type]
 
 
 def _numbers(value: object) -> str:

@@ -1,0 +1,121 @@
+"""How often `print(fit)` rejects a prior: when it is true, and when it is not. Simulated data.
+
+Name any of `normal`, `poisson`, `binomial`, `variance`, `mixture` and `power` to run only those.
+"""
+
+import sys
+from collections import Counter
+
+import jax
+import numpy as np
+from scipy.special import expit
+
+import jaxeb as eb
+from jaxeb.fitting.verdict import is_testable, residuals_of, verdict_on
+
+rng = np.random.default_rng(0)
+
+
+def verdicts(fits):
+    """One for each dataset of a batch."""
+    fits = jax.device_get(fits)
+    for i in range(len(fits.status)):
+        fit = jax.tree.map(lambda x, i=i: x[i], fits)
+        residuals = residuals_of(fit) if is_testable(fit) else None
+        yield residuals and verdict_on(fit, residuals)
+
+
+def uneven(shape):
+    """Factors that make the units' precisions span two orders of magnitude."""
+    return 10 ** rng.uniform(-1, 1, shape)
+
+
+def per_dataset(shape, choices):
+    return rng.choice(choices, (shape[0], 1))
+
+
+def normal(shift, where):
+    se = np.sqrt(uneven(shift.shape))
+    theta = shift + per_dataset(shift.shape, [0, 0.3, 1, 3]) * rng.normal(size=shift.shape)
+    return eb.Normal(rng.normal(theta, se), se=se, where=where), eb.NormalPrior()
+
+
+def poisson(shift, where):
+    exposure = per_dataset(shift.shape, [0.1, 1, 30]) * uneven(shift.shape)
+    shape = per_dataset(shift.shape, [0.5, 3, 100])
+    counts = rng.poisson(exposure * rng.gamma(shape, np.exp(shift) / shape))
+    return eb.Poisson(counts, exposure=exposure, where=where), eb.GammaPrior()
+
+
+def binomial(shift, where):
+    trials = np.ceil(per_dataset(shift.shape, [1, 10, 300]) * uneven(shift.shape)).astype(int)
+    mean = expit(shift + per_dataset(shift.shape, [-3, 0]))
+    size = per_dataset(shift.shape, [2, 20, 500])
+    successes = rng.binomial(trials, rng.beta(size * mean, size * (1 - mean)))
+    return eb.Binomial(successes, trials=trials, where=where), eb.BetaPrior()
+
+
+def variance(shift, where):
+    df, prior_df = np.ceil(3 * uneven(shift.shape)), per_dataset(shift.shape, [2, 8, 100])
+    s2 = np.exp(shift) * rng.f(df, prior_df)
+    return eb.SampleVariance(s2, df=df, where=where), eb.InverseGammaPrior()
+
+
+def mixture(shift, where):
+    se = np.sqrt(uneven(shift.shape))
+    theta = (rng.random(shift.shape) < per_dataset(shift.shape, [0, 0.1, 0.5])) * 3.0
+    y = rng.normal(theta * rng.normal(size=shift.shape), se)
+    return eb.Normal(y, se=se, where=where), eb.ScaleMixturePrior()
+
+
+def false_alarms(model):
+    """Small datasets are padded to one shape, which compiles once."""
+    cells = []
+    for sizes, each in [([5, 12, 30, 100], 1000), ([2000], 300), ([100_000], 20)]:
+        if model is normal:
+            each *= 5
+        k = np.repeat(sizes, each)
+        x = rng.normal(size=(len(k), max(sizes), 2))
+        x[..., 1] = x[..., 1] > 0.5
+        x[:, :2, 1] = [0, 1]
+        data, prior = model(x @ [0.4, -0.5], np.arange(max(sizes)) < k[:, None])
+        fits = jax.jit(eb.fit)(data, prior, covariates=None if model is mixture else x)
+        alarms = np.array([bool(v and v.shape) for v in verdicts(fits)])
+        cells += [f"{alarms[k == size].sum()} of {each:,}" for size in sizes]
+    print(f"| {type(prior).__name__} | {' | '.join(cells)} |", flush=True)
+
+
+TRUTHS = {
+    "Sparse: 10% from N(0, 4²)": lambda s: (rng.random(s) < 0.1) * rng.normal(0, 4, s),
+    "Student's t, 2 df": lambda s: rng.standard_t(2, s),
+    "Two peaks, at ±2": lambda s: rng.choice([-2, 2], s),
+    "Exponential, mean 3": lambda s: rng.exponential(3, s),
+}
+RATES = {
+    "Poisson: 30% structural zeros": lambda s: (rng.random(s) > 0.3) * rng.gamma(10, 0.1, s),
+    "Poisson: 5% at five times the rate": lambda s: 1 + 4 * (rng.random(s) < 0.05),
+}
+
+
+def power(sizes=(30, 100, 1000), each=200):
+    k = np.repeat(sizes, each)
+    where = np.arange(max(sizes)) < k[:, None]
+    for name, draw in (TRUTHS | RATES).items():
+        theta, noise = draw(where.shape), rng.uniform(0.5, 1.5, where.shape)
+        if name in TRUTHS:
+            data, prior = eb.Normal(rng.normal(theta, noise), se=noise, where=where), eb.NormalPrior()
+        else:
+            counts = rng.poisson(10 * noise * theta)
+            data, prior = eb.Poisson(counts, exposure=10 * noise, where=where), eb.GammaPrior()
+        named = np.array([v.instead if v else None for v in verdicts(eb.fit(data, prior))])
+        cells = [f"{np.mean(named[k == size].astype(bool)):.0%}" for size in sizes]
+        usual, count = (tally := Counter(filter(None, named))).most_common(1)[0]
+        print(f"| {name} | {' | '.join(cells)} | {usual}, {count / tally.total():.0%} |", flush=True)
+
+
+if __name__ == "__main__":
+    for model in (normal, poisson, binomial, variance, mixture):
+        if model.__name__ in sys.argv or len(sys.argv) == 1:
+            false_alarms(model)
+    if "power" in sys.argv or len(sys.argv) == 1:
+        power()

@@ -1,0 +1,231 @@
+"""What a filled-in prior predicts of each unit's data.
+
+For every built-in observation, P(data ≤ y | θ) = P(θ < T), where T is a normal, gamma or beta
+variable that depends on y. So the predictive distribution function is `below(prior, T)`.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from scipy import special
+
+from jaxeb.diagnostics.laws import HUGE, Bell, Blend, Curve, Floats, Law, Shapes, below, cost
+from jaxeb.observations.base import Observation
+from jaxeb.observations.binomial import Binomial
+from jaxeb.observations.normal import Normal
+from jaxeb.observations.poisson import Poisson
+from jaxeb.observations.sample_variance import SampleVariance
+from jaxeb.posteriors.links import FAR, Link
+from jaxeb.priors.base import Prior
+from jaxeb.priors.beta import BetaPrior
+from jaxeb.priors.conjugate import ConjugatePrior
+from jaxeb.priors.gamma import GammaPrior
+from jaxeb.priors.mixture import MixturePrior
+from jaxeb.priors.normal import NormalPrior
+from jaxeb.priors.regression import Units
+
+_LINKS: dict[str, tuple[Callable[[Floats], Floats], Callable[[Floats], Floats]]] = {
+    "real": (np.positive, np.positive),
+    "positive": (np.log, np.exp),
+    "probability": (special.logit, special.expit),
+}
+_SEED = 1986_0713  # unlike any that the data were likely to be simulated with
+_DRAWS = 999
+
+
+class Model(NamedTuple):
+    """Some units of one dataset, and their priors on the link's scale.
+
+    Attributes:
+        data: With float64 NumPy fields.
+        index: Where these units are in the dataset.
+    """
+
+    data: Observation
+    prior: Law
+    index: np.ndarray
+
+    @classmethod
+    @np.errstate(all="ignore")
+    def of(cls, units: Units, prior: Prior, index: np.ndarray) -> Self:
+        """The units at `index`, which must have finite covariates and offsets."""
+        chosen = jax.tree.map(lambda x: np.asarray(x)[index].astype(float), units)
+        shift = np.zeros(len(index)) if chosen.offset is None else chosen.offset
+        if chosen.covariates is not None:
+            shift = shift + chosen.covariates @ np.asarray(prior.given["coef"], float)
+        return cls(chosen.data, _law(prior, chosen.data, shift), index)
+
+    @property
+    def per_unit(self) -> Floats | None:
+        """Counts per unit of the raw estimate, if the data are counts."""
+        if self.data.is_custom or not isinstance(self.data, Poisson | Binomial):
+            return None
+        return np.asarray(self.data.exposure if isinstance(self.data, Poisson) else self.data.trials)
+
+    @property
+    def cost(self) -> float:
+        """About how many microseconds `bracket` takes for one unit."""
+        if self.data.is_custom:
+            return 100.0
+        once = cost(self.prior, _threshold(self.data, np.asarray(self.data._first)))
+        return once if self.per_unit is None else 2 * once
+
+    @property
+    def is_exact(self) -> bool:
+        """False for a user's likelihood that can't be simulated, which is taken to be normal."""
+        return not self.data.is_custom or type(self.data).sample is not Observation.sample
+
+    @np.errstate(all="ignore")
+    def at_most(self, value: Floats) -> Floats:
+        """The score of P(the first field ≤ value), for a built-in observation."""
+        scores = below(self.prior, _threshold(self.data, value))
+        if isinstance(self.data, Binomial):
+            scores = np.where(value >= np.asarray(self.data.trials), np.inf, scores)
+        return scores if self.per_unit is None else np.where(value <= -1, -np.inf, scores)
+
+    @np.errstate(all="ignore")
+    def bracket(self) -> tuple[Floats, Floats]:
+        """The scores of the chances of data below each unit's own, and of data at most its own."""
+        value = np.asarray(self.data._first)
+        if not self.data.is_custom:
+            upper = self.at_most(value)
+            return upper if self.per_unit is None else self.at_most(value - 1), upper
+        if not self.is_exact:
+            scores = below(self.prior, Bell(*rough(self.data)))
+            return scores, scores
+        z = self.prior.draw(np.random.default_rng(_SEED), (_DRAWS, len(value)))
+        draws = np.asarray(_simulate(self.data, unlinked(self.data, z), jax.random.key(_SEED)))
+        ranks = np.sum(draws < value, axis=0), np.sum(draws <= value, axis=0) + 1
+        return special.ndtri(ranks[0] / (_DRAWS + 1)), special.ndtri(ranks[1] / (_DRAWS + 1))
+
+    @np.errstate(all="ignore")
+    def centre_and_variance(self) -> tuple[Floats, Floats]:
+        """Roughly, on the link's scale: each prior's centre, and its data's variance about that."""
+        prior, data = self.prior, self.data
+        if isinstance(prior, Shapes):
+            centre, spread = prior.mode, 1 / prior.a + 1 / prior.b
+        else:
+            if isinstance(prior, Curve):
+                low, middle, high = np.interp([-1, 0, 1], prior.scores, prior.knots)
+                spread = ((high - low) / 2) ** 2
+            else:
+                middle = prior.weights @ prior.points
+                spread = prior.weights @ ((prior.points - middle) ** 2 + prior.sds**2)
+            centre = prior.shift + middle
+        if (size := self.per_unit) is not None:
+            theta = unlinked(data, centre)
+            noise = 1 / (size * theta * (1 - theta * isinstance(data, Binomial)))
+        elif isinstance(data, SampleVariance):
+            noise = 2 / np.asarray(data.df)
+        else:
+            noise = rough(data)[1] ** 2
+        return centre, noise + spread
+
+
+def linked(data: Observation, theta: Floats) -> Floats:
+    """θ on the link's scale, and ±`FAR` at the ends of its range."""
+    with np.errstate(divide="ignore"):
+        z = _LINKS[data.domain][0](np.clip(theta, data.link.lowest, data.link.highest))
+    return z if data.domain == "real" else np.clip(z, -FAR, FAR)
+
+
+def unlinked(data: Observation, z: Floats) -> Floats:
+    """The inverse of `linked`."""
+    with np.errstate(over="ignore"):
+        return _LINKS[data.domain][1](z)
+
+
+def rough(data: Observation) -> tuple[Floats, Floats]:
+    """`data.rough()` on the host."""
+    plain = type(data) is Normal
+    estimate, se = data.rough() if plain else _rough(data)
+    return np.asarray(estimate, float), np.asarray(se, float)
+
+
+def scattered(index: np.ndarray, most: int) -> np.ndarray:
+    """At most `most` of the indices, in order: the same random choice every time."""
+    if len(index) <= most:
+        return index
+    return index[np.sort(np.random.default_rng(_SEED).choice(len(index), most, replace=False))]
+
+
+@jax.jit
+def _rough(data: Observation) -> tuple[jax.Array, jax.Array]:
+    return data.rough()
+
+
+@jax.jit
+def _simulate(data: Observation, theta: jax.Array, key: jax.Array) -> jax.Array:
+    return jax.vmap(data.sample)(jax.random.split(key, len(theta)), theta)
+
+
+def _threshold(data: Observation, value: Floats) -> Bell | Shapes:
+    """T, for data equal to `value`."""
+    if isinstance(data, Normal):
+        return Bell(value, np.asarray(data.se))
+    if isinstance(data, SampleVariance):
+        return Shapes(linked(data, value), HUGE, np.asarray(data.df) / 2)
+    a = np.where(value > -1, value + 1, 1)
+    if isinstance(data, Poisson):
+        return Shapes(np.log(a / np.asarray(data.exposure)), a, HUGE)
+    assert isinstance(data, Binomial)
+    failures = np.asarray(data.trials) - value
+    b = np.where(failures > 0, failures, 1)
+    return Shapes(np.log(a / b), a, b)
+
+
+def _law(prior: Prior, data: Observation, shift: Floats) -> Law:
+    """A filled-in prior on the link's scale, moved by `shift`."""
+    if isinstance(prior, MixturePrior):
+        points, sds, weights = (np.asarray(x, float) for x in _components(prior))
+        used = weights > 0
+        return Blend(shift, linked(data, points[used]), sds[used], weights[used] / weights.sum())
+    if prior.is_custom or not isinstance(prior, ConjugatePrior):
+        return _tabulated(prior, data, shift)
+    fields = {name: np.asarray(value, float) for name, value in prior.given.items()}
+    centre = linked(data, fields[prior.centre_name]) + fields.get("_lost", 0)
+    spread = fields[prior.spread_name]
+    if isinstance(prior, NormalPrior) or spread == 0:
+        return Blend(shift, centre[None], np.sqrt(spread)[None], np.ones(1))
+    mode, size = centre + shift, min(1 / float(spread), HUGE / 10)
+    if isinstance(prior, BetaPrior):
+        a, b = np.maximum(size * special.expit([mode, -mode]), 1 / HUGE)
+        return Shapes(mode, a, b)
+    return Shapes(mode, size, HUGE) if isinstance(prior, GammaPrior) else Shapes(mode, HUGE, size / 2)
+
+
+@jax.jit
+def _components(prior: MixturePrior) -> list[jax.Array]:
+    weights = prior.proportions()
+    # Squares of the fields may overflow, so measure in the largest of them.
+    unit = jnp.ones((), weights.dtype)
+    if "scales" in prior.given:
+        unit = jnp.maximum(jnp.max(prior.given["scales"]), jnp.finfo(unit.dtype).tiny)
+    kernels = prior.kernels(unit)
+    sds = 0.0 if kernels.variances is None else unit * jnp.sqrt(kernels.variances)
+    return jnp.broadcast_arrays(kernels.points, sds, weights)
+
+
+def _log_density(prior: Prior, z: jax.Array, link: Link) -> jax.Array:
+    return prior.log_density_at(z, jnp.zeros_like(z), link)
+
+
+_compiled_log_density = jax.jit(_log_density, static_argnums=2)
+
+
+def _tabulated(prior: Prior, data: Observation, shift: Floats) -> Curve:
+    """A user's prior, on a grid that starts from the data and closes in on the prior's mass."""
+    estimate, se = rough(data)
+    middle, width = np.median(estimate - shift), np.median(se)
+    steps = np.sinh(np.linspace(-16, 16, 4001))
+    for _ in range(4):
+        knots = middle + width * steps
+        logs = np.asarray(_compiled_log_density(prior, (knots[1:] + knots[:-1]) / 2, data.link))
+        logs = np.where(logs < np.inf, logs.astype(float), -np.inf)
+        curve = Curve.of(shift, knots, np.exp(logs - logs.max()) * np.diff(knots))
+        low, middle, high = np.interp([-0.5, 0, 0.5], curve.scores, knots)
+        width = (high - low) / 2
+    return curve
