@@ -103,14 +103,19 @@ def power(sizes=(30, 100, 1000), each=200):
     for name, draw in (TRUTHS | RATES).items():
         theta, noise = draw(where.shape), rng.uniform(0.5, 1.5, where.shape)
         if name in TRUTHS:
-            data, prior = eb.Normal(rng.normal(theta, noise), se=noise, where=where), eb.NormalPrior()
+            data, prior = (
+                eb.Normal(rng.normal(theta, noise), se=noise, where=where),
+                eb.NormalPrior(),
+            )
         else:
             counts = rng.poisson(10 * noise * theta)
             data, prior = eb.Poisson(counts, exposure=10 * noise, where=where), eb.GammaPrior()
         named = np.array([v.instead if v else None for v in verdicts(eb.fit(data, prior))])
         cells = [f"{np.mean(named[k == size].astype(bool)):.0%}" for size in sizes]
         usual, count = (tally := Counter(filter(None, named))).most_common(1)[0]
-        print(f"| {name} | {' | '.join(cells)} | {usual}, {count / tally.total():.0%} |", flush=True)
+        print(
+            f"| {name} | {' | '.join(cells)} | {usual}, {count / tally.total():.0%} |", flush=True
+        )
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Empirical Bayes and shrinkage estimation in JAX."""
 
-from jaxeb import datasets
+from jaxeb import datasets, plot
 from jaxeb.core.status import Status
 from jaxeb.decisions import discoveries, ranks, total
 from jaxeb.evaluation.evaluate import evaluate
@@ -77,6 +77,7 @@ __all__ = [
     "missing_mass",
     "moderated_t",
     "morris_minimax",
+    "plot",
     "ranks",
     "robbins",
     "strawderman",

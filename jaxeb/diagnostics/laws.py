@@ -86,8 +86,10 @@ class Curve(NamedTuple):
     scores: Floats
 
     @classmethod
-    def of(cls, shift: Floats, knots: Floats, masses: Floats) -> Self:
-        """From the masses between the knots, which need not sum to 1."""
+    def of(cls, shift: Floats, knots: Floats, logs: Floats) -> Self:
+        """From the log density between the knots, up to a constant. NaN counts as no density."""
+        logs = np.where(logs < np.inf, logs.astype(float), -np.inf)
+        masses = np.exp(logs - logs.max()) * np.diff(knots)
         below = np.append(0, np.cumsum(masses))
         above = np.append(np.cumsum(masses[::-1])[::-1], 0)
         return cls(shift, knots, score_of(below / below[-1], above / below[-1]))

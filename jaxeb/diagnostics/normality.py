@@ -11,7 +11,7 @@ LEVEL = 0.002
 """Of each test. There are up to six, and they overlap, so together they stay near 1% or below."""
 
 FEWEST = 8
-"""The degrees of freedom that the tests of shape need."""
+"""The `effective_size` that the tests need."""
 
 
 class Misfit(enum.Enum):
@@ -25,6 +25,11 @@ class Misfit(enum.Enum):
     NARROW = "are too close together"
 
 
+def effective_size(z: Floats, used_up: float) -> float:
+    """How many independent values they are worth. The tests themselves allow for one centre."""
+    return round(len(z) + 1 - max(used_up, 1), 3)
+
+
 def centre_misfit(z: Floats) -> Misfit | None:
     """Whether their mean is not 0."""
     return Misfit.OFF_CENTRE if _rejects(z.sum() / np.sqrt(len(z))) else None
@@ -32,17 +37,16 @@ def centre_misfit(z: Floats) -> Misfit | None:
 
 def spread_misfit(z: Floats, used_up: float) -> Misfit | None:
     """Whether their variance is not 1."""
-    df = len(z) - used_up
-    if df < 1:
-        return None
-    above = special.chdtrc(df, df * np.mean(z**2))
+    # Unless a fitted centre has done so, take out the mean, whose error is another misfit.
+    df, variance = len(z) - max(used_up, 1), z.var(ddof=1) if used_up < 0.5 else np.mean(z**2)
+    above = special.chdtrc(df, df * variance)
     return Misfit.WIDE if above < LEVEL / 2 else Misfit.NARROW if 1 - above < LEVEL / 2 else None
 
 
 def shape_misfit(z: Floats, used_up: float) -> Misfit | None:
     """Whether they are not normal, whatever their mean and variance."""
-    n = min(len(z), len(z) + 1 - used_up)  # standardising counts the first degree of freedom
-    if n < FEWEST - 1e-6 or not 0 < z.std() < np.inf:
+    n = effective_size(z, used_up)
+    if n < FEWEST or not 0 < z.std() < np.inf:
         return None
     z = np.sort((z - z.mean()) / z.std())
     skewness, kurtosis = _skewness_score(z, n), _kurtosis_score(z, n)
@@ -52,7 +56,7 @@ def shape_misfit(z: Floats, used_up: float) -> Misfit | None:
 
     # Heavy tails make the skewness erratic, so ask if it would survive flipping signs at random.
     gaps = z - np.median(z)
-    lopsided = abs(np.sum(gaps * np.abs(gaps))) > 2.7 * np.sqrt(np.sum(gaps**4))
+    lopsided = abs(np.sum(gaps * np.abs(gaps))) > 2 * np.sqrt(np.sum(gaps**4))
     if (outlier or kurtosis > 1.5) and not lopsided:
         return Misfit.HEAVY
     return Misfit.SKEWED if abs(skewness) > max(2, -kurtosis) else Misfit.LUMPY

@@ -63,19 +63,21 @@ class Model(NamedTuple):
         """Counts per unit of the raw estimate, if the data are counts."""
         if self.data.is_custom or not isinstance(self.data, Poisson | Binomial):
             return None
-        return np.asarray(self.data.exposure if isinstance(self.data, Poisson) else self.data.trials)
+        return np.asarray(
+            self.data.exposure if isinstance(self.data, Poisson) else self.data.trials
+        )
 
     @property
     def cost(self) -> float:
         """About how many microseconds `bracket` takes for one unit."""
         if self.data.is_custom:
-            return 100.0
+            return 150.0
         once = cost(self.prior, _threshold(self.data, np.asarray(self.data._first)))
         return once if self.per_unit is None else 2 * once
 
     @property
     def is_exact(self) -> bool:
-        """False for a user's likelihood that can't be simulated, which is taken to be normal."""
+        """False for a user's likelihood that can't be simulated."""
         return not self.data.is_custom or type(self.data).sample is not Observation.sample
 
     @np.errstate(all="ignore")
@@ -93,10 +95,12 @@ class Model(NamedTuple):
         if not self.data.is_custom:
             upper = self.at_most(value)
             return upper if self.per_unit is None else self.at_most(value - 1), upper
-        if not self.is_exact:
-            scores = below(self.prior, Bell(*rough(self.data)))
-            return scores, scores
         z = self.prior.draw(np.random.default_rng(_SEED), (_DRAWS, len(value)))
+        if not self.is_exact:
+            scores = special.ndtri(
+                (_likelihood_above(self.data, z).sum(axis=0) + 0.5) / (_DRAWS + 1)
+            )
+            return scores, scores
         draws = np.asarray(_simulate(self.data, unlinked(self.data, z), jax.random.key(_SEED)))
         ranks = np.sum(draws < value, axis=0), np.sum(draws <= value, axis=0) + 1
         return special.ndtri(ranks[0] / (_DRAWS + 1)), special.ndtri(ranks[1] / (_DRAWS + 1))
@@ -162,6 +166,22 @@ def _simulate(data: Observation, theta: jax.Array, key: jax.Array) -> jax.Array:
     return jax.vmap(data.sample)(jax.random.split(key, len(theta)), theta)
 
 
+@jax.jit
+def _log_likelihood(data: Observation, theta: jax.Array) -> jax.Array:
+    return jax.vmap(data.log_density)(theta)
+
+
+def _likelihood_above(data: Observation, z: Floats) -> Floats:
+    """The share of each unit's likelihood above z. It is P(T > z) if z only shifts the data."""
+    peak, se = rough(data)
+    steps = np.sinh(np.linspace(-8, 8, 401))
+    middles = peak + se * (steps[1:] + steps[:-1])[:, None] / 2
+    logs = np.asarray(_log_likelihood(data, unlinked(data, middles)))
+    distances = (z - peak) / se
+    scores = [Curve.of(np.zeros(1), steps, logs[:, i]).score(u) for i, u in enumerate(distances.T)]
+    return special.ndtr(-np.transpose(scores))
+
+
 def _threshold(data: Observation, value: Floats) -> Bell | Shapes:
     """T, for data equal to `value`."""
     if isinstance(data, Normal):
@@ -194,16 +214,17 @@ def _law(prior: Prior, data: Observation, shift: Floats) -> Law:
     if isinstance(prior, BetaPrior):
         a, b = np.maximum(size * special.expit([mode, -mode]), 1 / HUGE)
         return Shapes(mode, a, b)
-    return Shapes(mode, size, HUGE) if isinstance(prior, GammaPrior) else Shapes(mode, HUGE, size / 2)
+    return (
+        Shapes(mode, size, HUGE) if isinstance(prior, GammaPrior) else Shapes(mode, HUGE, size / 2)
+    )
 
 
 @jax.jit
 def _components(prior: MixturePrior) -> list[jax.Array]:
     weights = prior.proportions()
-    # Squares of the fields may overflow, so measure in the largest of them.
-    unit = jnp.ones((), weights.dtype)
-    if "scales" in prior.given:
-        unit = jnp.maximum(jnp.max(prior.given["scales"]), jnp.finfo(unit.dtype).tiny)
+    # Squared, an sd may overflow or vanish, so measure in the largest.
+    unit = jnp.max(prior.given.get("scales", prior.given.get("bandwidth", jnp.ones_like(weights))))
+    unit = jnp.where(unit > 0, unit, 1)
     kernels = prior.kernels(unit)
     sds = 0.0 if kernels.variances is None else unit * jnp.sqrt(kernels.variances)
     return jnp.broadcast_arrays(kernels.points, sds, weights)
@@ -224,8 +245,7 @@ def _tabulated(prior: Prior, data: Observation, shift: Floats) -> Curve:
     for _ in range(4):
         knots = middle + width * steps
         logs = np.asarray(_compiled_log_density(prior, (knots[1:] + knots[:-1]) / 2, data.link))
-        logs = np.where(logs < np.inf, logs.astype(float), -np.inf)
-        curve = Curve.of(shift, knots, np.exp(logs - logs.max()) * np.diff(knots))
+        curve = Curve.of(shift, knots, logs)
         low, middle, high = np.interp([-0.5, 0, 0.5], curve.scores, knots)
         width = (high - low) / 2
     return curve

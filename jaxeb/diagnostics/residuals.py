@@ -37,8 +37,9 @@ class Residuals(NamedTuple):
     def of(cls, units: Units, prior: Prior, estimated: Collection[str]) -> Self:
         """For one dataset with a usable unit. `estimated` names the fields fitted to it."""
         usable = np.flatnonzero(np.asarray(units.data.instructive))
-        model = Model.of(units, prior, scattered(usable, 1000))
-        most = min(int(_MICROSECONDS / model.cost), _MOST_UNITS)
+        model = Model.of(units, prior, scattered(usable, 16))
+        columns = 0 if units.covariates is None else units.covariates.shape[-1]
+        most = min(int(_MICROSECONDS / (model.cost + 2e-4 * columns**2)), _MOST_UNITS)
         if min(most, len(usable)) > len(model.index):
             model = Model.of(units, prior, scattered(usable, most))
 

@@ -5,7 +5,14 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from jaxeb.core.status import Status
-from jaxeb.diagnostics.normality import FEWEST, Misfit, centre_misfit, shape_misfit, spread_misfit
+from jaxeb.diagnostics.normality import (
+    FEWEST,
+    Misfit,
+    centre_misfit,
+    effective_size,
+    shape_misfit,
+    spread_misfit,
+)
 from jaxeb.diagnostics.residuals import Residuals
 from jaxeb.observations.normal import Normal
 from jaxeb.priors.mixture import MixturePrior
@@ -49,16 +56,17 @@ def is_testable(fit: "Fit") -> bool:
     New units would also show the error in the prior's fields, and a user's own likelihood has no
     exact residuals. A nonparametric prior already has whatever shape the data ask for.
     """
+    if fit._training is not None or fit.data.is_custom or fit.data.shape[-1] < FEWEST:
+        return False
     free_form = isinstance(fit.prior, NonparametricPrior) and "weights" in _fields(fit)[0]
-    converged = int(fit.status) in (Status.OK, Status.BOUNDARY)
-    return converged and fit._training is None and not fit.data.is_custom and not free_form
+    return int(fit.status) in (Status.OK, Status.BOUNDARY) and not free_form
 
 
 def verdict_on(fit: "Fit", residuals: Residuals) -> Verdict | None:
     """The findings for a testable fit, or None if its residuals can't be judged."""
     z, model = residuals.z, residuals.model
     fractional = model.per_unit is not None and np.any(np.asarray(model.data._first) % 1)
-    if len(z) + 1 - residuals.used_up < FEWEST - 1e-6 or len(z) < FEWEST or fractional:
+    if effective_size(z, residuals.used_up) < FEWEST or fractional:
         return None
 
     with np.errstate(all="ignore"):

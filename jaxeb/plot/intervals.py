@@ -1,0 +1,199 @@
+"""The forest plot."""
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxeb.core.arrays import ArrayLike
+from jaxeb.fitting.result import Fit
+from jaxeb.fitting.verdict import has_prior
+from jaxeb.plot import canvas
+from jaxeb.plot.canvas import AS_TYPED, FITTED, PRIOR, RAW
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_MOST_ROWS = 60  # that can each have a label
+_MOST_BARS = 20_000  # far more than there are pixels
+_PALE = "#a6d3ee"
+_REACH = 0.75  # how far a vague interval may stretch the axis, as a share of what the rest needs
+
+
+def forest(
+    fit: Fit,
+    *,
+    labels: Iterable[Any] | None = None,
+    level: float = 0.95,
+    sort: bool | None = None,
+    ax: "Axes | None" = None,
+) -> "Axes":
+    """Draw each unit's raw and shrunken intervals, then the pooled and prediction intervals.
+
+    The pooled interval is for the prior's centre, if all the units share one. The prediction
+    interval is for a new unit's θ, at the average covariates and offset. An interval that runs off
+    the axis, as an infinite one does, ends in an arrow.
+
+    Args:
+        fit: The fit of one dataset.
+        labels: One per unit, drawn as typed. Of over 60 units, a few evenly spaced ones are named.
+        level: The intervals' probability.
+        sort: Whether to order the units by their estimates. By default, if there are over 60.
+        ax: The matplotlib axes to draw on. By default, those of a new figure.
+
+    Returns:
+        The axes.
+
+    Example:
+        >>> import jaxeb as eb
+        >>> schools = eb.datasets.eight_schools()
+        >>> fit = eb.fit(eb.Normal(schools["y"], se=schools["se"]), eb.NormalPrior())
+        >>> ax = eb.plot.forest(fit, labels=schools["school"])
+    """
+    fit = canvas.one_dataset(fit)
+    k = fit.data.shape[-1]
+    texts, few = canvas.names(labels, k), k <= _MOST_ROWS
+    shrunken = _rows(fit.mean, *fit.interval(level))
+    raw = _raw_rows(fit, level, few)
+    summaries = _summaries(fit, level)
+    by_size = not few if sort is None else sort
+    order = np.argsort(-shrunken[0], kind="stable") if by_size else np.arange(k)
+
+    ax = canvas.axes(ax, (7, 1.3 + 0.27 * (k + len(summaries))) if few else (7, 5.5))
+    ax.set(xscale=canvas.scale_for(fit.data, shrunken[0]), xlabel=canvas.quantity(fit.data))
+    _set_limits(ax, raw, shrunken, list(summaries.values()))
+    y = np.arange(k, dtype=float)
+    if few:
+        _bars(ax, y - 0.18, raw[:, order], RAW, {"markersize": 4}, linewidths=1)
+        _bars(ax, y + 0.12, shrunken[:, order], FITTED, {"markersize": 5.5}, linewidths=2)
+    else:
+        ends = np.r_[:100, k - 100 : k].clip(0, k - 1)  # once sorted, these stand apart
+        some = np.union1d(np.arange(0, k, -(-k // _MOST_BARS)), ends)
+        faint = canvas.dots(k) | {"markersize": 1.5 if k > 2000 else 2.5}
+        solid = faint | {"alpha": 1, "markersize": 3, "zorder": 3}
+        thin = {"linewidths": np.clip(150 / k, 0.3, 2), "rasterized": faint["rasterized"]}
+        rows = shrunken[:, order[some]]
+        _bars(ax, y[some], rows, FITTED, solid, colors=_PALE, zorder=1.5, **thin)
+        _bars(ax, y, raw[:, order], "0.4", faint)
+
+    step = 1 if few else k / 16
+    places = k - 1 + step * (1.4 + np.arange(len(summaries)))
+    for place, (name, row) in zip(places, summaries.items(), strict=True):
+        _summary(ax, place, row, diamond=0.3 * step * (name == "Pooled"))
+    if (centre := canvas.common_centre(fit)) is not None:
+        ax.axvline(centre, color=PRIOR, ls="--", lw=0.8, zorder=1.8)
+
+    ticks = np.arange(k) if few else np.linspace(0, k - 1, 12 * (texts is not None)).astype(int)
+    tags = [str(i) if texts is None else texts[i] for i in order[ticks]]
+    ax.set_yticks([*ticks, *places], [*tags, *summaries], **AS_TYPED)
+    ax.set_ylim(max([k - 1, *places]) + 0.7 * step, -0.7 * step)
+    ax.tick_params(axis="y", length=0 if few else 2)
+    if not few:
+        ax.set_ylabel(canvas.count(k) + ", by estimate" * by_size)
+    written = [*zip(y, shrunken[:, order].T, strict=True)] if few else []
+    _write(ax, [*written, *zip(places, summaries.values(), strict=True)])
+
+    percent = f"{100 * float(level):.10g}% interval"
+    entries = [
+        (canvas.swatch(RAW, linestyle="-" if few else "none"), "raw" + f", {percent}" * few),
+        (
+            canvas.swatch(FITTED if few else _PALE, linestyle="-", mfc=FITTED),
+            f"shrunken, {percent}",
+        ),
+    ]
+    if has_prior(fit):
+        canvas.legend(ax, entries, loc="lower left", bbox_to_anchor=(0, 1), ncols=2, borderpad=0)
+    else:
+        canvas.remark(ax, canvas.NO_PRIOR)
+    return ax
+
+
+def _rows(*columns: ArrayLike) -> np.ndarray:
+    """Estimates, lower limits and upper limits, stacked."""
+    return np.array([np.asarray(column, float) for column in columns])
+
+
+def _raw_rows(fit: Fit, level: float, with_limits: bool) -> np.ndarray:
+    raw = canvas.raw_estimates(fit)
+    if not with_limits:
+        return _rows(raw, raw + np.nan, raw + np.nan)
+    # A fit that doesn't pool gives the exact raw intervals, from code that is compiled already.
+    unpooled = fit._replace(_learned=fit._learned._replace(pooled=jnp.asarray(np.False_)))
+    return np.where(np.isnan(raw), np.nan, _rows(raw, *unpooled.interval(level)))
+
+
+def _summaries(fit: Fit, level: float) -> dict[str, np.ndarray]:
+    if not has_prior(fit):
+        return {}
+    rows = {}
+    if canvas.common_centre(fit) is not None:
+        estimated = fit.hyperparameters(level).get(fit.prior.centre_name)
+        rows |= {} if estimated is None else {"Pooled": _rows(*estimated)}
+    units = fit._training or fit._units
+    observed = np.asarray(units.data.observed)
+    typical = {
+        name: np.asarray(x, float)[observed].sum(axis=0, keepdims=True) / max(observed.sum(), 1)
+        for name in ("covariates", "offset")
+        if (x := getattr(units, name)) is not None
+    }
+    new = fit.predict(**typical)  # type: ignore[arg-type]
+    name = f"New unit, average {' and '.join(typical)}" if typical else "New unit"
+    return rows | {name: _rows(new.mean, *new.interval(level))[:, 0]}
+
+
+def _set_limits(ax: "Axes", raw: np.ndarray, shrunken: np.ndarray, summaries: list[Any]) -> None:
+    """Show every estimate and every observed unit's shrunken interval, and most of the rest."""
+    scale = ax.xaxis.get_transform()
+
+    def span(*values: np.ndarray) -> np.ndarray:
+        x = np.concatenate([np.ravel(x) for x in values])
+        x = scale.transform(x[np.isfinite(x) & ((x > 0) | (ax.get_xscale() != "log"))])
+        return np.array([x.min(), x.max()] if len(x) else [-1.0, 1.0])
+
+    observed = ~np.isnan(raw[0])
+    needed = span(raw[0], shrunken[0], shrunken[:, observed | ~observed.any()])
+    slack = _REACH * np.ptp(needed) or np.inf
+    ends = np.clip(span(raw, shrunken, *summaries), needed[0] - slack, needed[1] + slack)
+    margin = 0.04 * (np.ptp(ends) or abs(ends[0]) or 1)
+    ax.set_xlim(*scale.inverted().transform(ends + np.array([-margin, margin])))
+
+
+def _bars(
+    ax: "Axes", y: np.ndarray, rows: np.ndarray, colour: str, dots: dict[str, Any], **lines: Any
+) -> None:
+    """Estimates on their intervals, with arrows for what lies off the axis."""
+    left, right = ax.get_xlim()
+    known = ~np.isnan(rows[1])
+    ax.hlines(y[known], *np.clip(rows[1:, known], left, right), **({"colors": colour} | lines))
+    # With neither data nor a prior, a unit has no estimate to speak of.
+    estimates = np.where(np.isinf(rows[1]) & np.isinf(rows[2]), np.nan, rows[0])
+    ax.plot(estimates, y, color=colour, **({"marker": "o", "linestyle": "none"} | dots))
+    for end, marker, past in ((left, "<", rows < left), (right, ">", rows > right)):
+        if len(heights := y[past.any(axis=0)]):
+            ends = np.full(len(heights), end)
+            ax.plot(ends, heights, marker, color=colour, markersize=5, clip_on=False, zorder=3)
+
+
+def _summary(ax: "Axes", y: float, row: np.ndarray, diamond: float) -> None:
+    left, right = ax.get_xlim()
+    if diamond and left <= row[1] < row[2] <= right:
+        ax.fill(row[[1, 0, 2, 0]], y + diamond * np.array([0, 1, 0, -1]), color=PRIOR, lw=0.5)
+    else:
+        marker = {"marker": "D" if diamond else "o", "markersize": 5.5}
+        _bars(ax, np.array([y]), row[:, None], PRIOR, marker, linewidths=2)
+
+
+def _write(ax: "Axes", rows: list[tuple[float, np.ndarray]]) -> None:
+    """The numbers, to the right of the axes, with enough decimals to tell the limits apart."""
+    widths = np.array([np.ptp(row) if np.isfinite(row).all() else 0 for _, row in rows])
+    needed = 1 - np.floor(np.log10(np.where(widths > 0, widths, np.inf)))
+    usual = np.median(needed[widths > 0]) + 1 if widths.any() else np.inf
+    for (y, row), decimals in zip(rows, np.maximum(needed, max(usual, 0)), strict=True):
+        plain = decimals <= 7 and ax.get_xscale() != "log" and abs(row[0]) < 1e7
+        form = f"z.{int(decimals)}f" if plain else ".4g"
+        estimate, lower, upper = (format(x, form) for x in row)
+        text = f"{estimate}  [{lower}, {upper}]".replace("-", "−").replace("inf", "∞")
+        if not np.isinf(row[1:]).all():
+            place = {"xycoords": ("axes fraction", "data"), "textcoords": "offset points"}
+            ax.annotate(text, (1, y), (8, 0), va="center", fontsize="small", **place)  # type: ignore[arg-type]
