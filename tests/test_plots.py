@@ -60,12 +60,12 @@ def sparse():
 
 @pytest.fixture(scope="module")
 def results():
-    rules = {
-        "_raw $1$": lambda data: data.y,
-        r"$\half$": lambda data: eb.fit(data, eb.NormalPrior(mean=0.0, variance=1.0)),
-    }
+    """A rule with intervals, and one without that has three times its risk."""
+    rule = lambda data: eb.fit(data, eb.NormalPrior(mean=0.0, variance=1.0))
     design, theta = eb.Normal([0.0] * 10, se=1.0), [[0.0], [1.0], [2.0]]
-    return eb.evaluate(rules, design, theta, key=jax.random.key(0), replicates=100)
+    half = jax.device_get(eb.evaluate(rule, design, theta, key=jax.random.key(0), replicates=100))
+    bare = half._replace(total_risk=3 * half.total_risk, _coverage=None, _mean_coverage=None)
+    return {"_raw $1$": bare, r"$\half$": half}
 
 
 def test_matplotlib_is_optional():
@@ -194,11 +194,12 @@ def test_residuals_carry_the_verdict(sparse):
 
 
 def test_curves_follow_the_sweep_under_the_rules_own_names(results):
-    raw, half = results.values()
+    half = results[r"$\half$"]
     ax = draw("risk", results, pd.Series([2, 1, 0], name="$x$"), relative_to="_raw $1$")
     assert texts(ax.get_legend().get_texts()) == list(results)
     assert texts([ax.xaxis.label]) == ["$x$"]
-    assert_allclose(ax.lines[1].get_ydata()[::-1], half.total_risk / raw.total_risk, rtol=1e-6)
+    assert_allclose(ax.lines[1].get_ydata(), 1 / 3, rtol=1e-6)
+    assert_allclose(draw("risk", half, [2, 1, 0]).lines[0].get_ydata()[::-1], half.total_risk)
 
     ax = draw("coverage", results, AWKWARD[:3])
     assert texts(ax.get_legend().get_texts()) == [r"$\half$", "nominal 95%"]

@@ -54,7 +54,8 @@ def assert_scores(actual, law, value, atol):
 def test_a_true_prior_prints_no_check():
     lines = str(regression(TRUTHS["normal"])).splitlines()
     assert lines[:2] == ['Normal data with a NormalPrior, method "reml": 400 units', "status: OK"]
-    assert lines[2].startswith("prior: mean ")
+    assert lines[2].startswith("prior: ")
+    assert f"variance {regression(TRUTHS['normal']).prior.variance:.4g}" in lines[2]
     assert lines[3].split() == ["unit", "raw", "estimate", "sd", "2.5%", "97.5%"]
     assert lines[-1] == "... and 390 more; see table()"
 

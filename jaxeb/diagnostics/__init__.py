@@ -1,1 +1,1 @@
-"""Checks of a fitted prior against the data. They run on the host, in float64, and compile little."""
+"""Checks of a fitted prior against the data. They run on the host, in float64."""

@@ -41,12 +41,12 @@ class Model(NamedTuple):
 
     Attributes:
         data: With float64 NumPy fields.
-        index: Where these units are in the dataset.
+        rows: Where these units are in the dataset.
     """
 
     data: Observation
     prior: Law
-    index: np.ndarray
+    rows: np.ndarray
 
     @classmethod
     @np.errstate(all="ignore")

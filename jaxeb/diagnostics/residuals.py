@@ -40,7 +40,7 @@ class Residuals(NamedTuple):
         model = Model.of(units, prior, scattered(usable, 16))
         columns = 0 if units.covariates is None else units.covariates.shape[-1]
         most = min(int(_MICROSECONDS / (model.cost + 2e-4 * columns**2)), _MOST_UNITS)
-        if min(most, len(usable)) > len(model.index):
+        if min(most, len(usable)) > len(model.rows):
             model = Model.of(units, prior, scattered(usable, most))
 
         lower, upper = model.bracket()
@@ -74,7 +74,7 @@ def _between(lower: Floats, upper: Floats, fraction: Floats | float) -> Floats:
 
 def _leverage(units: Units, model: Model, intercept: bool, slopes: bool) -> Floats:
     """Each unit's weight in its own fitted centre."""
-    count = len(model.index)
+    count = len(model.rows)
     variance = model.centre_and_variance()[1]
     weights = np.nan_to_num(np.min(variance) / variance, posinf=0)
     if not weights.any():
@@ -82,7 +82,7 @@ def _leverage(units: Units, model: Model, intercept: bool, slopes: bool) -> Floa
     leverage = intercept * weights / weights.sum()
     if not slopes or units.covariates is None:
         return leverage
-    x = np.asarray(units.covariates)[model.index].astype(float)
+    x = np.asarray(units.covariates)[model.rows].astype(float)
     x = (x - intercept * np.average(x, axis=0, weights=weights)) * np.sqrt(weights)[:, None]
     x /= np.maximum(np.linalg.norm(x, axis=0), np.finfo(float).tiny)
     return leverage + np.sum(x @ np.linalg.pinv(x.T @ x, 1e-10, hermitian=True) * x, axis=1)

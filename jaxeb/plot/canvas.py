@@ -142,4 +142,5 @@ def swatch(colour: str, **style: Any) -> Any:
     """A legend's marker, legible however faint the points are."""
     from matplotlib.lines import Line2D
 
-    return Line2D([], [], color=colour, **({"marker": "o", "linestyle": "none"} | style))
+    style = {"marker": "o", "linestyle": "none"} | style
+    return Line2D([], [], color=colour, **style)

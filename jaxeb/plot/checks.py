@@ -11,6 +11,7 @@ from jaxeb.diagnostics.predictive import Model, linked, unlinked
 from jaxeb.diagnostics.residuals import Residuals
 from jaxeb.fitting.result import Fit
 from jaxeb.fitting.verdict import has_prior, is_testable, residuals_of, verdict_on
+from jaxeb.observations.base import Observation
 from jaxeb.plot import canvas
 from jaxeb.plot.canvas import FITTED, PRIOR, RAW
 from jaxeb.priors.log_spline import LogSplinePrior
@@ -66,7 +67,11 @@ def prior(fit: Fit, *, bins: int | None = None, ax: "Axes | None" = None) -> "Ax
     heights = np.histogram(values, edges)[0]
     entries = [(ax.stairs(heights, edges, fill=True, color="0.85"), "raw estimates")]
     if len(index) <= _MOST_TICKS:
-        rug = {"transform": ax.get_xaxis_transform(), "color": "0.3", "markersize": 10}
+        rug: dict[str, Any] = {
+            "transform": ax.get_xaxis_transform(),
+            "color": "0.3",
+            "markersize": 10,
+        }
         ax.plot(values, np.full(len(index), 0.02), "|", zorder=4, **rug)
     top = float(heights.max())
     if model is not None:
@@ -116,7 +121,7 @@ def _expected_shares(fit: Fit, model: Model, edges: np.ndarray) -> np.ndarray:
     # Evenly through the units in order of precision, which is steadier than a random choice.
     order = np.argsort(model.centre_and_variance()[1], kind="stable")
     most = min(most, len(order))
-    some = model.index[order[((np.arange(most) + 0.5) * len(order) / most).astype(int)]]
+    some = model.rows[order[((np.arange(most) + 0.5) * len(order) / most).astype(int)]]
     grid = Model.of(fit._units, fit.prior, np.repeat(some, len(edges)))
     limits = np.tile(edges, len(some))
     limits = limits if grid.per_unit is None else np.floor(limits * grid.per_unit)
@@ -127,7 +132,7 @@ def _draw_prior(
     ax: "Axes", fit: Fit, model: Model, edges: np.ndarray, top: float, entries: list[Any]
 ) -> float:
     """Add the prior's curve and stems, and their legend. Returns the height that they need."""
-    law, k, data = model.prior, len(model.index), model.data
+    law, k, data = model.prior, len(model.rows), model.data
     moved = fit._units.covariates is not None or fit._units.offset is not None
     name, weight, cells, peak = "fitted prior" + ", over all units" * moved, 1.0, _CELLS, 0.0
     if isinstance(law, Blend) and isinstance(fit.prior, LogSplinePrior) and len(law.points) > 1:
@@ -136,8 +141,7 @@ def _draw_prior(
         with np.errstate(divide="ignore"):
             law = Curve.of(law.shift, knots, np.log(law.weights / np.diff(knots)))
         cells = min(len(middles) // 2 + 1, _CELLS)
-    elif isinstance(law, Blend) and not law.sds.all():
-        atoms = law.sds == 0
+    elif isinstance(law, Blend) and (atoms := _point_masses(law, data)).any():
         if moved:  # each unit has its own point masses, which only bins can show
             cells = len(edges) - 1
         else:
@@ -146,18 +150,25 @@ def _draw_prior(
             weight, law = law.weights[~atoms].sum(), Blend(law.shift, *(x[~atoms] for x in law[1:]))
             name = "the rest of it"
     if weight > 0:
-        space = np.geomspace if ax.get_xscale() == "log" else np.linspace
-        grid = space(edges[0], edges[-1], cells + 1)
-        inside = np.clip(grid, data.link.lowest, data.link.highest)
-        shares = _prior_shares(law, linked(data, inside), k, 300 if moved else 1, weight)
-        curve = k * shares * cells / (len(edges) - 1)
-        drawn = np.diff(inside) > 0
-        line = ax.plot((inside[1:] + inside[:-1])[drawn] / 2, curve[drawn], color=PRIOR, lw=2)[0]
+        scale = ax.xaxis.get_transform()
+        ends = scale.transform(np.clip(edges[[0, -1]], data.link.lowest, data.link.highest))
+        even, step = np.linspace(ends[0], ends[1], cells + 1, retstep=True)
+        grid = scale.inverted().transform(even)
+        shares = _prior_shares(law, linked(data, grid), k, 300 if moved else 1, weight)
+        curve = k * shares * np.ptp(scale.transform(edges[:2])) / step
+        line = ax.plot((grid[1:] + grid[:-1]) / 2, curve, color=PRIOR, lw=2)[0]
         entries.append(
             (line, name + " (peak cut off)" * bool(curve.max() > _HEADROOM * _TALLEST * top))
         )
         peak = max(peak, curve.max())
     return float(np.clip(peak, top, _TALLEST * top))
+
+
+def _point_masses(law: Blend, data: Observation) -> np.ndarray:
+    """Which components have no width, as none has at an end of θ's range."""
+    return (law.sds == 0) | np.isin(
+        unlinked(data, law.points), [data.link.lowest, data.link.highest]
+    )
 
 
 @np.errstate(all="ignore")
@@ -177,10 +188,10 @@ def _prior_shares(law: Law, z: np.ndarray, k: int, most: int, weight: float) -> 
 def _draw_stems(
     ax: "Axes", model: Model, points: np.ndarray, weights: np.ndarray, edges: np.ndarray, top: float
 ) -> float:
-    """Point masses, as tall as their numbers of units if they fit, the largest with their shares."""
+    """Point masses, as tall as their numbers of units if that fits. The largest are labelled."""
     points, which = np.unique(points, return_inverse=True)
     x, weights = unlinked(model.data, points), np.bincount(which, weights)
-    heights = weights * min(len(model.index), 0.8 * _TALLEST * top / weights.max())
+    heights = weights * min(len(model.rows), 0.8 * _TALLEST * top / weights.max())
     seen = (weights > 1e-3 * weights.max()) & ((x > 0) | (ax.get_xscale() != "log"))
     ax.vlines(x[seen], 0, heights[seen], color=PRIOR, lw=1.5)
     ax.plot(x[seen], heights[seen], "o", color=PRIOR, markersize=4)
@@ -225,12 +236,15 @@ def residuals(fit: Fit, *, ax: "Axes | None" = None) -> "Axes":
     n = len(found.z)
     quantile = lambda rank: special.ndtri((rank - 0.375) / (n + 0.25))  # Blom's
     ends = quantile(np.array([1, n]))
-    ranks = special.ndtr(np.linspace(*ends, 200)) * (n + 0.25) + 0.375
+    ranks = special.ndtr(np.linspace(ends[0], ends[1], 200)) * (n + 0.25) + 0.375
     tail = (1 - _BAND) / 2
     limits = (special.ndtri(special.betaincinv(ranks, n + 1 - ranks, p)) for p in (tail, 1 - tail))
     band = ax.fill_between(quantile(ranks), *limits, color="0.88", lw=0)
     line = ax.plot(ends, ends, color=RAW, lw=1)[0]
-    style = canvas.dots(n) | {"alpha": 1, "markersize": max(canvas.dots(n)["markersize"], 3)}
+    style: dict[str, Any] = canvas.dots(n) | {
+        "alpha": 1,
+        "markersize": max(canvas.dots(n)["markersize"], 3),
+    }
     ax.plot(quantile(np.arange(1, n + 1)), np.sort(found.z), color=FITTED, **style)
     entries = [(line, "if the prior is right"), (band, f"{_BAND:.0%} range of each point")]
     canvas.legend(ax, entries, loc="upper left")

@@ -41,10 +41,10 @@ def risk(
 
     Example:
         >>> import jax, jaxeb as eb
-        >>> rules = {"raw": lambda data: data.y, "halved": lambda data: data.y / 2}
+        >>> rule = lambda data: eb.fit(data, eb.NormalPrior(mean=0.0, variance=1.0))
         >>> design, theta = eb.Normal([0.0] * 10, se=1.0), [[0.0], [1.0], [2.0]]
-        >>> results = eb.evaluate(rules, design, theta, key=jax.random.key(0), replicates=100)
-        >>> ax = eb.plot.risk(results, [0, 1, 2], relative_to="raw")
+        >>> result = eb.evaluate(rule, design, theta, key=jax.random.key(0), replicates=100)
+        >>> ax = eb.plot.risk(result, [0, 1, 2])
     """
     named, swept = _named(results)
     curves = _curves(named, "total_risk" if swept else "risk")
@@ -81,9 +81,9 @@ def coverage(
     Example:
         >>> import jax, jaxeb as eb
         >>> rule = lambda data: eb.fit(data, eb.NormalPrior(mean=0.0, variance=1.0))
-        >>> design, theta = eb.Normal([0.0] * 4, se=1.0), [0.0, 1.0, 2.0, 3.0]
+        >>> design, theta = eb.Normal([0.0] * 10, se=1.0), [[0.0], [1.0], [2.0]]
         >>> result = eb.evaluate(rule, design, theta, key=jax.random.key(0), replicates=100)
-        >>> ax = eb.plot.coverage(result, theta)
+        >>> ax = eb.plot.coverage(result, [0, 1, 2])
     """
     named, swept = _named(results)
     level = float(probability("level", level))

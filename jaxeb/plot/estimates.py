@@ -104,7 +104,7 @@ def _lines(ax: "Axes", raw: np.ndarray, mean: np.ndarray, tags: list[Any]) -> No
 
 def _name(ax: "Axes", tags: list[Any], side: int) -> None:
     """Write each (text, x, y) in the left (0) or right (1) margin, with a line to its point."""
-    tags = sorted(tags[::-1], key=lambda tag: tag[2])
+    tags = sorted(tags, key=lambda tag: tag[2], reverse=True)[::-1]  # ties read downwards
     ax.autoscale_view()
     heights = (ax.transScale + ax.transLimits).transform([tag[1:] for tag in tags])[:, 1]
     places = _spread(heights, gap=11 / (72 * ax.bbox.height / ax.figure.dpi))

@@ -126,7 +126,7 @@ def _raw_rows(fit: Fit, level: float, with_limits: bool) -> np.ndarray:
 def _summaries(fit: Fit, level: float) -> dict[str, np.ndarray]:
     if not has_prior(fit):
         return {}
-    rows = {}
+    rows: dict[str, np.ndarray] = {}
     if canvas.common_centre(fit) is not None:
         estimated = fit.hyperparameters(level).get(fit.prior.centre_name)
         rows |= {} if estimated is None else {"Pooled": _rows(*estimated)}
@@ -137,7 +137,7 @@ def _summaries(fit: Fit, level: float) -> dict[str, np.ndarray]:
         for name in ("covariates", "offset")
         if (x := getattr(units, name)) is not None
     }
-    new = fit.predict(**typical)  # type: ignore[arg-type]
+    new = fit.predict(**typical)
     name = f"New unit, average {' and '.join(typical)}" if typical else "New unit"
     return rows | {name: _rows(new.mean, *new.interval(level))[:, 0]}
 
@@ -165,10 +165,11 @@ def _bars(
     """Estimates on their intervals, with arrows for what lies off the axis."""
     left, right = ax.get_xlim()
     known = ~np.isnan(rows[1])
-    ax.hlines(y[known], *np.clip(rows[1:, known], left, right), **({"colors": colour} | lines))
+    lines, dots = {"colors": colour} | lines, {"marker": "o", "linestyle": "none"} | dots
+    ax.hlines(y[known], *np.clip(rows[1:, known], left, right), **lines)
     # With neither data nor a prior, a unit has no estimate to speak of.
     estimates = np.where(np.isinf(rows[1]) & np.isinf(rows[2]), np.nan, rows[0])
-    ax.plot(estimates, y, color=colour, **({"marker": "o", "linestyle": "none"} | dots))
+    ax.plot(estimates, y, color=colour, **dots)
     for end, marker, past in ((left, "<", rows < left), (right, ">", rows > right)):
         if len(heights := y[past.any(axis=0)]):
             ends = np.full(len(heights), end)
