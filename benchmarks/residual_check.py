@@ -1,9 +1,11 @@
 """How often `print(fit)` rejects a prior: when it is true, and when it is not. Simulated data.
 
-Name any of `normal`, `poisson`, `binomial`, `variance`, `mixture` and `power` to run only those.
+Name any of `normal`, `poisson`, `binomial`, `variance`, `mixture`, `power` and `speed` to run
+only those.
 """
 
 import sys
+import time
 from collections import Counter
 
 import jax
@@ -11,7 +13,10 @@ import numpy as np
 from scipy.special import expit
 
 import jaxeb as eb
+from jaxeb.diagnostics.normality import shape_misfit
+from jaxeb.diagnostics.residuals import Residuals
 from jaxeb.fitting.verdict import is_testable, residuals_of, verdict_on
+from jaxeb.priors.regression import Units
 
 rng = np.random.default_rng(0)
 
@@ -74,6 +79,8 @@ def false_alarms(model):
     for sizes, each in [([5, 12, 30, 100], 1000), ([2000], 300), ([100_000], 20)]:
         if model is normal:
             each *= 5
+        elif model is binomial and len(sizes) > 1:
+            each //= 8  # these fits are the slowest
         k = np.repeat(sizes, each)
         x = rng.normal(size=(len(k), max(sizes), 2))
         x[..., 1] = x[..., 1] > 0.5
@@ -118,9 +125,33 @@ def power(sizes=(30, 100, 1000), each=200):
         )
 
 
+def speed(k=1_000_000):
+    """The check's own CPU time, first and later. The priors are given, to spare the fitting."""
+    size = np.ceil(30 * uneven(k)).astype(int)
+    for data, prior in [
+        (eb.Normal(rng.normal(0, 2**0.5, k), se=1.0), eb.NormalPrior(mean=0.0, variance=1.0)),
+        (
+            eb.Poisson(rng.poisson(size * rng.gamma(2, 0.5, k)), exposure=size),
+            eb.GammaPrior(mean=1.0, dispersion=0.5),
+        ),
+        (
+            eb.Binomial(rng.binomial(size, rng.beta(2, 2, k)), trials=size),
+            eb.BetaPrior(mean=0.5, dispersion=0.25),
+        ),
+    ]:
+        units, times = Units.of(data, None, None), []
+        for _ in range(2):
+            start = time.process_time()
+            z = Residuals.of(units, prior, []).z
+            shape_misfit(z, 0)
+            times.append(f"{time.process_time() - start:.2f} s")
+        print(f"| {type(prior).__name__} | {len(z):,} | {' | '.join(times)} |")
+
+
 if __name__ == "__main__":
     for model in (normal, poisson, binomial, variance, mixture):
         if model.__name__ in sys.argv or len(sys.argv) == 1:
             false_alarms(model)
-    if "power" in sys.argv or len(sys.argv) == 1:
-        power()
+    for job in (power, speed):
+        if job.__name__ in sys.argv or len(sys.argv) == 1:
+            job()
