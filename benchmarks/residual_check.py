@@ -79,14 +79,14 @@ def false_alarms(model):
     for sizes, each in [([5, 12, 30, 100], 1000), ([2000], 300), ([100_000], 20)]:
         if model is normal:
             each *= 5
-        elif model is binomial and len(sizes) > 1:
-            each //= 8  # these fits are the slowest
+        method = "ml" if model is binomial and len(sizes) > 1 else None  # "bayes" takes minutes
         k = np.repeat(sizes, each)
         x = rng.normal(size=(len(k), max(sizes), 2))
         x[..., 1] = x[..., 1] > 0.5
         x[:, :2, 1] = [0, 1]
         data, prior = model(x @ [0.4, -0.5], np.arange(max(sizes)) < k[:, None])
-        fits = jax.jit(eb.fit)(data, prior, covariates=None if model is mixture else x)
+        x = None if model is mixture else x
+        fits = jax.jit(eb.fit, static_argnames="method")(data, prior, covariates=x, method=method)
         alarms = np.array([bool(v and v.shape) for v in verdicts(fits)])
         cells += [f"{alarms[k == size].sum()} of {each:,}" for size in sizes]
     print(f"| {type(prior).__name__} | {' | '.join(cells)} |", flush=True)
