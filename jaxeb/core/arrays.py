@@ -9,6 +9,8 @@ from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec
 from numpy.typing import ArrayLike as NumpyLike
 
+from jaxeb.core.frames import to_numpy
+
 ArrayLike: TypeAlias = NumpyLike | Array
 Shape: TypeAlias = tuple[int, ...]
 
@@ -36,15 +38,14 @@ def as_float(name: str, value: Any, dtype: np.dtype) -> Array:
         return value if value.dtype == dtype and not _is_weak(value) else value.astype(dtype)
     if isinstance(value, list | tuple) and is_traced(value):
         return jnp.asarray(value, dtype)
-    try:
-        if value is None or np.iscomplexobj(value):
-            raise TypeError("it is None or complex")
-        if np.ma.isMaskedArray(value):
-            value = np.ma.filled(value.astype(float), np.nan)
-        with np.errstate(over="ignore"):  # what overflows is reported by the value checks
-            return jax.device_put(np.asarray(value, dtype))
-    except (TypeError, ValueError) as error:
-        raise ValueError(f"`{name}` must be a rectangular array of real numbers: {error}") from None
+    return jax.device_put(to_numpy(name, value, dtype))
+
+
+def shape_of(name: str, value: Any) -> Shape:
+    """The shape of what `as_float` would give, without copying anything that knows its own."""
+    if hasattr(value, "shape"):
+        return tuple(value.shape)
+    return as_float(name, value, np.dtype(np.float32)).shape
 
 
 def broadcast(name: str, value: Array, shape: Shape, remedy: str = "", beside: Any = None) -> Array:
@@ -63,13 +64,15 @@ def broadcast(name: str, value: Array, shape: Shape, remedy: str = "", beside: A
         return jax.jit(jnp.broadcast_to, static_argnums=1, out_shardings=split)(value, shape)
     if fits:
         return jnp.broadcast_to(value, shape)
-    if not remedy:
-        column = value.shape[-1:] == (1,) and value.ndim > 1
-        remedy = (
-            f"Drop its last axis, with `{name}[..., 0]`."
-            if column
-            else "Give one value for all units, or one per unit along the last axis."
-        )
+    remedy = remedy or _likely_remedy(name, value.shape, shape)
     raise ValueError(
         f"`{name}` has shape {value.shape}, which does not broadcast to {shape}. {remedy}"
     )
+
+
+def _likely_remedy(name: str, shape: Shape, target: Shape) -> str:
+    if len(shape) > 1 and shape[-1] == 1:
+        return f"Drop its last axis, with `{name}[..., 0]`."
+    if len(target) > 1 and target == (*shape, 1):
+        return 'The data are a column. Flatten it: `y[..., 0]`, or `df["y"]` for `df[["y"]]`.'
+    return "Give one value for all units, or one per unit along the last axis."

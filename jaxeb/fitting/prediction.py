@@ -1,9 +1,12 @@
 """Checking new units against the ones that a prior was learned from."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 
-from jaxeb.core.arrays import ArrayLike, as_float
+from jaxeb.core.arrays import ArrayLike, shape_of
+from jaxeb.core.frames import as_row, column_names
 from jaxeb.observations.base import Observation
 from jaxeb.priors.regression import Units
 
@@ -22,10 +25,12 @@ def new_units(
         raise ValueError(
             "The fit had no `covariates`, so `predict` can't use any. Refit with them."
         )
+    if old.covariates is not None:
+        covariates = _like_the_fitted(covariates, old)
 
     dtype, batch = old.data.dtype, old.data.shape[:-1]
     if data is None:
-        data = _unseen(old.data, _count(covariates, offset, dtype))
+        data = _unseen(old.data, _count(covariates, offset))
     if type(data) is not type(old.data):
         raise ValueError(
             f"`data` is a {type(data).__name__}; the fit is for {type(old.data).__name__}."
@@ -42,21 +47,35 @@ def new_units(
             f"`data` has {data.raw.shape[-1]} coordinates but the fit had {old.data.raw.shape[-1]}."
         )
     units = Units.of(jax.tree.map(lambda x: x.astype(dtype), data), covariates, offset)
-    widths = [0 if x is None else x.shape[-1] for x in (units.covariates, old.covariates)]
-    if widths[0] != widths[1]:
+    return units._replace(names=old.names)
+
+
+def _like_the_fitted(covariates: Any, old: Units) -> ArrayLike:
+    """Require the same columns as before. A vector with a value for each is one unit's row."""
+    assert old.covariates is not None
+    shape, width = shape_of("covariates", covariates), old.covariates.shape[-1]
+    if width > 1 and shape == (width,):
+        covariates, shape = as_row(covariates), (1, width)
+    names = column_names(covariates)
+    if names and old.names and names != old.names:
         raise ValueError(
-            f"`covariates` has {widths[0]} columns but the fit had {widths[1]}. "
-            f"Give a row per new unit, (..., m, {widths[1]})."
+            f"`covariates` has the columns {list(names)}, but the fit had {list(old.names)}. Give "
+            "the same ones in the same order. A factor needs a column for each level, as before."
         )
-    return units
+    if (columns := shape[-1] if len(shape) > 1 else 1) != width:
+        raise ValueError(
+            f"`covariates` has {columns} columns but the fit had {width}. "
+            f"Give a row per new unit, (..., m, {width})."
+        )
+    return covariates
 
 
-def _count(covariates: ArrayLike | None, offset: ArrayLike | None, dtype: jnp.dtype) -> int:
+def _count(covariates: ArrayLike | None, offset: ArrayLike | None) -> int:
     """How many units the covariates or offsets describe."""
     if covariates is not None:
-        shape = as_float("covariates", covariates, dtype).shape
+        shape = shape_of("covariates", covariates)
         return shape[-2:][0] if shape else 1
-    shape = () if offset is None else as_float("offset", offset, dtype).shape
+    shape = () if offset is None else shape_of("offset", offset)
     return shape[-1] if shape else 1
 
 

@@ -57,7 +57,8 @@ class Observation(Pytree):
         name, first = next(iter(arrays.items()))
         if first.ndim <= self.event_ndim or 0 in first.shape[first.ndim - self.event_ndim - 1 :]:
             raise ValueError(
-                f"`{name}` has shape {first.shape}, with no axis of units. Give one value per unit."
+                f"`{name}` has shape {first.shape}, with no axis of units. Give one value per "
+                f"unit; for a single unit, `[{name}]`."
             )
         for name, array in arrays.items():
             shape = self._field_shape(name, first.shape)

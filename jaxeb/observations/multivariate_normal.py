@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxeb.core.arrays import ArrayLike, Shape, as_float, float_type
+from jaxeb.core.arrays import ArrayLike, Shape, shape_of
 from jaxeb.core.checks import Check
 from jaxeb.numerics.factors import cholesky, diagonals, transform
 from jaxeb.observations.base import Observation
@@ -39,13 +39,12 @@ class MultivariateNormal(Observation):
     event_ndim: ClassVar[int] = 1
 
     def __init__(self, y: ArrayLike, *, cov: ArrayLike, where: ArrayLike | None = None) -> None:
-        dtype = float_type(y, cov)
-        y, cov = as_float("y", y, dtype), as_float("cov", cov, dtype)
-        if y.ndim < 2:
+        shape = shape_of("y", y)
+        if len(shape) < 2:
             raise ValueError(
-                f"`y` has shape {y.shape}. Give a row per unit, (..., k, d); for one, `y[None]`."
+                f"`y` has shape {shape}. Give a row per unit, (..., k, d); for one, `y[None]`."
             )
-        require_square(cov, y.shape[-1])
+        require_square(cov, shape[-1])
         self._store(where, y=y, cov=cov)
 
     def _field_shape(self, name: str, first: Shape) -> Shape:
@@ -110,17 +109,17 @@ def unbounded(cov: Array) -> Array:
     return jnp.min(diagonals(cov), axis=-1) == jnp.inf
 
 
-def require_square(cov: Array, size: int) -> None:
-    """Refuse what would broadcast to a matrix that the user did not mean, or is too large."""
-    if cov.shape[-2:] != (size, size):
-        raise ValueError(
-            f"`cov` has shape {cov.shape}, but must end in ({size}, {size}). For independent "
-            f"coordinates, pass `variances[..., None] * np.eye({size})`."
-        )
+def require_square(cov: ArrayLike, size: int) -> None:
+    """Refuse what is too large, or would broadcast to a matrix that the user did not mean."""
     if size > MAX_DIMENSION:
         raise ValueError(
-            f"`cov` is for {size} coordinates; the limit is {MAX_DIMENSION}. Units go along the "
-            "axis before the last, (..., k, d). Fit larger vectors in blocks of coordinates."
+            f"`cov` would be for {size} coordinates; the limit is {MAX_DIMENSION}. Units go along "
+            "the axis before the last, (..., k, d). Fit larger vectors in blocks of coordinates."
+        )
+    if (shape := shape_of("cov", cov))[-2:] != (size, size):
+        raise ValueError(
+            f"`cov` has shape {shape}, but must end in ({size}, {size}). For independent "
+            f"coordinates, pass `variances[..., None] * np.eye({size})`."
         )
 
 

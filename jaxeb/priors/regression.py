@@ -1,12 +1,13 @@
 """Where each unit's prior is centred: intercept + covariates · coef + offset."""
 
-from typing import Self
+from typing import ClassVar, Self
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxeb.core.arrays import ArrayLike, as_float, broadcast
+from jaxeb.core.arrays import ArrayLike, as_float, broadcast, shape_of
 from jaxeb.core.checks import Check
+from jaxeb.core.frames import column_names
 from jaxeb.core.pytree import Pytree
 from jaxeb.numerics.linalg import matmul, orthogonalise
 from jaxeb.observations.base import Observation
@@ -21,6 +22,10 @@ class Units(Pytree):
     covariates: Array | None
     offset: Array | None
 
+    # The covariates' names, if they came in a data frame. They are not part of the pytree, so that
+    # other names never cause a compilation, and they are forgotten under a transformation.
+    names: ClassVar[tuple[str, ...] | None] = None
+
     @classmethod
     def of(cls, data: Observation, covariates: ArrayLike | None, offset: ArrayLike | None) -> Self:
         """Convert the user's arguments, and broadcast them to the data."""
@@ -29,20 +34,23 @@ class Units(Pytree):
             offset = broadcast("offset", offset, data.shape, beside=data._first)
         if covariates is None:
             return cls(data, None, offset)
-        x = as_float("covariates", covariates, data.dtype)
+        given = shape_of("covariates", covariates)
+        shape = (*given, 1) if len(given) == 1 else given
         remedy = (
             f"Give a row per unit, (..., {data.shape[-1]}, q). For one covariate that differs "
             "between datasets, pass `covariates[..., None]`."
         )
-        x = x[:, None] if x.ndim == 1 else x
-        if x.ndim == 0 or x.shape[-2] != data.shape[-1]:
-            raise ValueError(f"`covariates` has shape {jnp.shape(covariates)}. {remedy}")  # type: ignore[arg-type]
-        if x.shape[-1] > MAX_COVARIATES:
+        if not shape or shape[-2] != data.shape[-1]:
+            raise ValueError(f"`covariates` has shape {given}. {remedy}")
+        if shape[-1] > MAX_COVARIATES:
             raise ValueError(
-                f"`covariates` has {x.shape[-1]} columns; the limit is {MAX_COVARIATES}."
+                f"`covariates` has {shape[-1]} columns; the limit is {MAX_COVARIATES}. Keep fewer, "
+                "or pass another model's prediction from them as `offset=`."
             )
-        x = broadcast("covariates", x, (*data.shape, x.shape[-1]), remedy, beside=data._first)
-        return cls(data, x if x.shape[-1] else None, offset)
+        x = as_float("covariates", covariates, data.dtype)
+        x = x[:, None] if x.ndim == 1 else x
+        x = broadcast("covariates", x, (*data.shape, shape[-1]), remedy, beside=data._first)
+        return cls(data, x if shape[-1] else None, offset)._replace(names=column_names(covariates))
 
     def checks(self) -> list[Check]:
         """What the values must satisfy."""
