@@ -21,6 +21,7 @@ myst_heading_anchors = 2
 
 default_role = "literal"  # docstrings mark code with single backticks
 autodoc_inherit_docstrings = napoleon_attr_annotations = False
+napoleon_numpy_docstring = False
 autodoc_typehints = "none"
 autodoc_member_order = "bysource"
 toc_object_entries_show_parents = "hide"
