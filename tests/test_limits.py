@@ -1,5 +1,6 @@
 """Every size limit in the manual is enforced before anything large is allocated."""
 
+import functools
 import re
 import tracemalloc
 from pathlib import Path
@@ -24,6 +25,11 @@ def simulate(replicates):
     eb.evaluate(eb.james_stein, DATA, DATA.y, key=jax.random.key(0), replicates=replicates)
 
 
+@functools.cache
+def known():
+    return eb.fit(DATA, eb.NormalPrior(mean=0.0, variance=1.0))
+
+
 CALLS = [
     (500, lambda: eb.fit(DATA, eb.NormalPrior(), covariates=huge(8, 501))),
     (500, lambda: eb.fit(DATA, eb.NormalPrior(), covariates=huge(8, 10**7))),
@@ -40,12 +46,15 @@ CALLS = [
     (50, lambda: eb.LogSplinePrior(basis_size=51)),
     (50, lambda: eb.LogSplinePrior(basis_size=10**8)),
     (100_000, lambda: eb.sure(eb.james_stein, MANY)),
+    (10**6, lambda: eb.ranks(known(), jax.random.key(0), draws=10**6 + 1)),
+    (10**6, lambda: eb.total(known(), jax.random.key(0), draws=10**9)),
     (2**31 - 1, lambda: simulate(2**31)),
 ]
 
 
 @pytest.mark.parametrize(("limit", "call"), CALLS)
 def test_too_large_is_refused_without_allocating(limit, call):
+    known()  # compiled outside the measurement
     tracemalloc.start()
     try:
         with pytest.raises(ValueError, match=rf"(limit is|at most|to) ({limit}|{limit:,})\b"):
