@@ -46,7 +46,9 @@ class Experiment(Pytree):
     def tallies(self, indices: Array, stop: Array) -> list[Tally]:
         """Each rule's tally over those of the replicates `indices` that are below `stop`."""
         # XLA keeps the stages apart, so it can't repeat one's arithmetic for each use in the next.
-        stage = datasets_innermost if len(indices) >= FEWEST_INNERMOST else lambda function: function
+        stage = (
+            datasets_innermost if len(indices) >= FEWEST_INNERMOST else lambda function: function
+        )
         common = stage(jax.vmap(self._common))(indices)
         drawn = stage(jax.vmap(self._draw))(indices, common)
         # In Fortran's order these reshapes move nothing, while datasets are the innermost axis.

@@ -138,7 +138,9 @@ class Sample(Cubature):
 
     def placed(self) -> tuple[Array, Array]:
         n = self._fewest
-        blocks = (normal_points(self.dimensions, *block) for block in ((n, 0), (n, n), (2 * n, 2 * n)))
+        blocks = (
+            normal_points(self.dimensions, *block) for block in ((n, 0), (n, n), (2 * n, 2 * n))
+        )
         points = np.vstack([np.zeros(self.dimensions), *blocks]).astype(self.turn.dtype)
         volumes = 0.5 * np.sum(points**2, axis=1) - jnp.log(self.count.astype(points.dtype) - 1)
         volumes = jnp.where(np.arange(len(points)) > 0, volumes, -jnp.inf)

@@ -6,7 +6,15 @@ import chex
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxeb.numerics.linalg import gram, inner_products, inverse_cholesky, log_diagonal, matmul, projections, solve
+from jaxeb.numerics.linalg import (
+    gram,
+    inner_products,
+    inverse_cholesky,
+    log_diagonal,
+    matmul,
+    projections,
+    solve,
+)
 from jaxeb.numerics.loops import select
 from jaxeb.numerics.special import log1p, reciprocal
 from jaxeb.observations.normal import Normal
