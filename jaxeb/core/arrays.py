@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.core import Tracer
 from jax.sharding import NamedSharding, PartitionSpec
 from numpy.typing import ArrayLike as NumpyLike
 
@@ -14,10 +15,14 @@ from jaxeb.core.frames import to_numpy
 ArrayLike: TypeAlias = NumpyLike | Array
 Shape: TypeAlias = tuple[int, ...]
 
+# Compiled functions are dispatched far sooner than plain ones.
+_broadcast_to = jax.jit(jnp.broadcast_to, static_argnums=1)
+_placed = jax.jit(lambda array: array)
+
 
 def is_traced(*trees: Any) -> bool:
     """Whether any value is under a transformation, where it can't be inspected."""
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+    return any(issubclass(kind, Tracer) for kind in set(map(type, jax.tree.leaves(trees))))
 
 
 def float_type(*values: Any) -> np.dtype:
@@ -38,7 +43,9 @@ def as_float(name: str, value: Any, dtype: np.dtype) -> Array:
         return value if value.dtype == dtype and not _is_weak(value) else value.astype(dtype)
     if isinstance(value, list | tuple) and is_traced(value):
         return jnp.asarray(value, dtype)
-    return jax.device_put(to_numpy(name, value, dtype))
+    array = to_numpy(name, value, dtype)
+    # `device_put` spares a copy, but costs 20 µs however small the array.
+    return jax.device_put(array) if array.size > 2**16 else _placed(array)
 
 
 def shape_of(name: str, value: Any) -> Shape:
@@ -63,7 +70,7 @@ def broadcast(name: str, value: Array, shape: Shape, remedy: str = "", beside: A
         split = NamedSharding(sharding.mesh, PartitionSpec(*tuple(sharding.spec)[: len(shape)]))
         return jax.jit(jnp.broadcast_to, static_argnums=1, out_shardings=split)(value, shape)
     if fits:
-        return jnp.broadcast_to(value, shape)
+        return _broadcast_to(value, shape)
     remedy = remedy or _likely_remedy(name, value.shape, shape)
     raise ValueError(
         f"`{name}` has shape {value.shape}, which does not broadcast to {shape}. {remedy}"

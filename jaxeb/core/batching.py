@@ -160,7 +160,7 @@ def _scan_blocks(
 
 
 def _block_size(count: int, first: Array) -> int:
-    fewest = min(count, -(-first.size // block_elements()))
+    fewest = min(count, -(-first.size * max(first.dtype.itemsize // 4, 1) // block_elements()))
     if fewest <= 1:
         return count
     # A count that divides evenly spares a copy of the inputs.

@@ -44,7 +44,8 @@ def require(checks: Callable[..., Iterable[Check]], *arguments: Any) -> None:
 
     `checks` is compiled once per identity, so pass a module-level function or an unbound method.
     """
-    if is_traced(arguments):
+    leaves = jax.tree.leaves(arguments)
+    if not leaves or is_traced(leaves):
         return
     ok = _passes(checks, *arguments)
     if is_traced(ok) or ok:

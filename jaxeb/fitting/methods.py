@@ -133,9 +133,9 @@ def _bayes(likelihood: Likelihood, options: Options) -> Estimate:
     too_few = _too_few(posterior)
     x, peaks = posterior.peak(options.optimizer, too_few, depth=quadrature.rival_depth(posterior))
     capacity = quadrature.capacity(posterior, options.units)
-    nodes, weights, covered = quadrature.integrate(posterior, peaks, capacity, too_few)
-    converged = peaks.best.converged & covered
-    status, peak, *_ = _plug_in(posterior.likelihood, posterior.spread(x), too_few, converged, True)
+    peak = _plug_in(posterior.likelihood, posterior.spread(x), too_few, True, True).peak
+    nodes, weights, covered = quadrature.integrate(posterior, peaks, peak, capacity, too_few)
+    status = _status(posterior.spread(x), too_few, peaks.best.converged & covered)
     spread_has_mean = posterior.bounded | (posterior.tail_slope() < -1 - _SLOPE_ROUNDING)
     return Estimate(status, peak, nodes, weights, likelihood.finite_variance(spread_has_mean, None))
 

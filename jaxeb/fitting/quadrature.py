@@ -75,8 +75,8 @@ def _lay_out(posterior: SpreadPosterior, peaks: Peaks, capacity: int) -> tuple[_
         log_floor, fineness = jnp.minimum(log_floor, best.x), 0.7 * fineness
     to_u = lambda x: jax.nn.softplus(x - log_floor)
 
-    top = posterior.value(best.x)
-    gap = _influence(posterior, rival.x, best.x) - peaks.margin
+    top, lower = peaks.heights
+    gap = _influence(posterior, rival.x, best.x) - (top - lower)
     rival = select(gap > -1.5 * _BULK_DEPTH, rival, best)
     bulk = peaks.values + _influence(posterior, peaks.knots, best.x) > top - _BULK_DEPTH
     low = jnp.minimum(jnp.min(jnp.where(bulk, peaks.knots, best.x)), jnp.minimum(best.x, rival.x))
@@ -126,14 +126,15 @@ class _Front(NamedTuple):
 
 
 def integrate(
-    posterior: SpreadPosterior, peaks: Peaks, capacity: int, skip: Array
+    posterior: SpreadPosterior, peaks: Peaks, top: Node, capacity: int, skip: Array
 ) -> tuple[Node, Array, Array]:
     """The nodes, their weights, and whether the rule covered the posterior.
 
-    The nodes' places are constants; their coefficients and weights are differentiable.
+    `top` is the node at the peak. The nodes' places are constants; their coefficients and
+    weights are differentiable.
     """
     likelihood = posterior.likelihood
-    peak = peaks.best.x, likelihood.node(posterior.spread(peaks.best.x), restricted=True)
+    peak = peaks.best.x, top
     constant = lax.stop_gradient((posterior, peak))
     grid, low, high = _lay_out(constant[0], peaks, capacity)
     mass_depth = min(-0.9 * math.log(jnp.finfo(low.dtype).eps), likelihood.tail_depth)

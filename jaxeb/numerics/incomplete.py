@@ -8,7 +8,6 @@ for x ~ Beta(a, b). `b=None` selects the gamma, which is the beta's limit as b g
 """
 
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -102,7 +101,7 @@ def tail_and_density(
     def add(total: Array, node: Array) -> tuple[Array, None]:
         return total + node[1] * jnp.exp(integrand(length * node[0])), None
 
-    integral = length * lax.scan(add, jnp.zeros_like(z), rule.astype(z.dtype), unroll=3)[0]
+    integral = length * lax.scan(add, jnp.zeros_like(z), jnp.asarray(rule, z.dtype), unroll=3)[0]
 
     ratio = jnp.where(below, x_ratio, rest_ratio)
     shifted = ratio * (inverse + (1 + inverse_sum) * ratio * integral)
@@ -126,9 +125,9 @@ class _Integrand(NamedTuple):
         return self.shape * move - fall
 
 
-def _distance_to_fall(function: Callable[[Array], Array], depth: float, variance: Array) -> Array:
+def _distance_to_fall(function: _Integrand, depth: float, variance: Array) -> Array:
     """Roughly how far it takes a concave function to fall from 0 by `depth`."""
-    at = lambda distance: jax.jvp(function, (distance,), (jnp.ones_like(distance),))
+    at = lambda distance: jax.jvp(function.__call__, (distance,), (jnp.ones_like(distance),))
     _, slope = at(jnp.zeros_like(variance))
     distance = depth / (jnp.sqrt(depth / 2 / variance + slope**2 / 4) + jnp.abs(slope) / 2)
     # One of Newton's steps, on logarithms of both the distance and the fall.

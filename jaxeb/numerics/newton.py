@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import optax
 from jax import Array, lax
@@ -67,7 +66,10 @@ def maximise(
 
     def climb(state: tuple[Maximum, Array, Any, int]) -> tuple[Maximum, Array, Any, int]:
         (x, _, _), _, optimizer_state, count = state
-        gradient, curvature = jax.jvp(lambda x: -slope(x), (x,), (jnp.ones_like(x),))
+        # A difference is curvature enough, and compiles far sooner than another derivative.
+        beside = x + eps ** (1 / 3) * jnp.maximum(jnp.abs(x) / 8, 1)
+        gradient, further = -lax.map(slope, jnp.stack([x, beside]))
+        curvature = (further - gradient) / (beside - x)
         update, optimizer_state = optimizer.update(
             gradient,
             optimizer_state,

@@ -19,7 +19,7 @@ class Peaks(NamedTuple):
 
     best: Maximum
     rival: Maximum
-    margin: Array  # how much higher the best is
+    heights: tuple[Array, Array]  # theirs, if `depth` is positive
     knots: Array
     values: Array
 
@@ -77,14 +77,16 @@ def find_peaks(
     any_contested = batch_max(contested)
     blank = Maximum(first, jnp.ones_like(first), skip)
     one, other = lax.fori_loop(0, 1 + any_contested.astype(jnp.int32), climb_next, (blank, blank))
-    lead = lax.cond(
-        any_contested,
-        lambda: jnp.diff(lax.map(value, jnp.stack([other.x, one.x])))[0],
-        lambda: jnp.zeros_like(first),
+    heights = lax.cond(
+        any_contested | batch_max(jnp.asarray(depth) > 0),
+        lambda x: lax.map(value, x),
+        jnp.zeros_like,
+        jnp.stack([one.x, other.x]),
     )
-    best, rival = select(lead < 0, (other, one), (one, other))
+    pairs = (one, heights[0]), (other, heights[1])
+    (best, height), (rival, lower) = select(heights[0] < heights[1], pairs[::-1], pairs)
     knots = first + spacing * jnp.arange(_MAX_KNOTS, dtype=first.dtype)
-    return Peaks(best, rival, jnp.abs(lead), knots, values)
+    return Peaks(best, rival, (height, lower), knots, values)
 
 
 def _scan(

@@ -101,6 +101,9 @@ class VarianceLikelihood(LinkedLikelihood):
 
     pair: VarianceInverseGamma
 
+    # A tiny s² allows a huge precision, whose variance then comes from very unlikely spreads.
+    influence: ClassVar[float] = 4.0
+
     def moment_node(self, spread: Array | None) -> Node:
         observed, design, df = self.observed, self.model.design, self.residual_df
         inverse = 1 / jnp.where(observed, self.pair.precision.counts, 1)

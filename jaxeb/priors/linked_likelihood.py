@@ -54,6 +54,9 @@ class LinkedLikelihood(Likelihood):
     longest_step: ClassVar[float] = 0.55
     nodes_needed: ClassVar[int] = 52
 
+    influence: ClassVar[float] = 0.0
+    """The power of a large spread by which a node can count for more than its weight."""
+
     @classmethod
     def of(
         cls, model: Model, pair: Pair, columns: Array, observed: Array, rough: tuple[Array, Array]
@@ -216,7 +219,11 @@ class LinkedLikelihood(Likelihood):
         node = node._replace(height=None)
         if not len(self.columns):
             return node, gain
-        rule = lax.stop_gradient(self._cubature(node, None if peak is None else gain + peak[1]))
+        log_odds = None
+        if peak is not None:
+            growth = jnp.log(jnp.maximum(spread / peak[0].spread, 1))
+            log_odds = gain + peak[1] + self.influence * growth
+        rule = lax.stop_gradient(self._cubature(node, log_odds))
         (points, volumes), count = rule.placed(), rule.count
         logs = map_first(partial(_at_point, smooth=rule.fine), points, (self, node), count)
         logs = rule.tempered(logs - logs[0] + volumes)
