@@ -18,7 +18,7 @@ class Timing(NamedTuple):
 
 
 def measure(job: Callable[[], Any], seconds: float = 1.0) -> Timing:
-    """Run `job` once, then at least twice more and for about `seconds`."""
+    """Run `job` once, then again for about `seconds`: at least twice, unless it is slow."""
 
     def once() -> tuple[float, Any]:
         start = time.perf_counter()
@@ -27,7 +27,7 @@ def measure(job: Callable[[], Any], seconds: float = 1.0) -> Timing:
 
     first, result = once()
     later: list[float] = []
-    while len(later) < 2 or sum(later) < seconds:
+    while sum(later) < seconds or (len(later) < 2 and sum(later) < 3):
         later.append(once()[0])
     return Timing(first, min(later), result)
 

@@ -1,27 +1,12 @@
 """Mean squared errors of Tweedie's and Robbins's rules, beside their classical forms."""
 
 import numpy as np
+from baselines import lindsey
 from mixture_coverage import EFFECTS
-from scipy import optimize, special
 
 import jaxeb as eb
 
 rng = np.random.default_rng(1)  # the truths have their own generator
-
-
-def lindsey(y, degree=5, bins=60):
-    """Efron's (2011) recipe: a Poisson regression of a histogram on a polynomial."""
-    counts, edges = np.histogram(y, bins)
-    scaled = lambda x: 2 * (x - edges[0]) / (edges[-1] - edges[0]) - 1
-    basis = np.polynomial.legendre.legvander(scaled((edges[1:] + edges[:-1]) / 2), degree)[:, 1:]
-
-    def loss(coef):
-        logs = special.log_softmax(basis @ coef)
-        return -counts @ logs / len(y), (np.exp(logs) - counts / len(y)) @ basis
-
-    coef = optimize.minimize(loss, np.zeros(degree), jac=True).x
-    slope = np.polynomial.Legendre([0, *coef], domain=edges[[0, -1]]).deriv()
-    return y + slope(y)
 
 
 def normal_base(x):

@@ -5,6 +5,7 @@ from functools import partial
 
 import jax
 import numpy as np
+from baselines import baranchik_r, hudson_berger, james_stein, morris_minimax
 from harness import header, measure, row
 from scipy.special import gammainc
 
@@ -12,12 +13,6 @@ import jaxeb as eb
 
 DATASETS, K = 1_000_000, 30
 BLOCK = 2048  # NumPy is fastest on blocks that stay in cache
-
-
-def scipy_r(s, p, a):
-    shape = p / 2 - a + 1
-    with np.errstate(invalid="ignore"):
-        return shape / (p - 2) * gammainc(shape + 1, s / 2) / gammainc(shape, s / 2)
 
 
 def integral(rng, n=1_000_000):
@@ -33,8 +28,8 @@ def integral(rng, n=1_000_000):
     ]:
         s = (p * ratio).astype(np.float32)
         ours = measure(partial(eb.baranchik_r, *jax.device_put((s, p))), 0.5)
-        peer = measure(partial(scipy_r, s, p, 2), 0.5)
-        exact = scipy_r(s.astype(float), p.astype(float), 2)
+        peer = measure(partial(baranchik_r, s, p, 2), 0.5)
+        exact = baranchik_r(s.astype(float), p.astype(float), 2)
         usable = gammainc(p / 2.0, s.astype(float) / 2) > 1e-290  # not yet underflowing
         np.testing.assert_allclose(np.asarray(ours.result)[usable], exact[usable], rtol=1e-5)
         assert np.isfinite(ours.result).all()
@@ -43,25 +38,6 @@ def integral(rng, n=1_000_000):
             ours,
             peer.steady,
         )
-
-
-def james_stein(y, se):
-    z = y / se
-    return y * np.maximum(1 - (K - 2) / np.einsum("ij,ij->i", z, z), 0)[:, None]
-
-
-def hudson_berger(y, se):
-    v = se * se
-    z = y / v
-    return y * np.maximum(1 - ((K - 2) / np.einsum("ij,ij->i", z, z))[:, None] / v, 0)
-
-
-def morris_minimax(y, se):
-    v = se * se
-    mean = v.mean(axis=1, keepdims=True)
-    star = np.maximum(mean, v + 6 / (K - 1) * (v.max(axis=1, keepdims=True) - v))
-    alpha = np.einsum("ij,ij->i", y, y)[:, None] / K - mean
-    return y * np.maximum(1 - (K - 2) / K * v / (star + alpha), 0)
 
 
 def in_blocks(formula, y, se):

@@ -77,7 +77,10 @@ def fit(
     prior = prior.matched_to(units)
     method, hyperprior = settled(units, prior, method, hyperprior, optimizer)
     result = fit_quietly(units, prior, hyperprior, method, optimizer)
-    if not is_traced(result.status, result.mean, result.prior) and _worst(result.status) >= Status.NOT_CONVERGED:
+    if (
+        not is_traced(result.status, result.mean, result.prior)
+        and _worst(result.status) >= Status.NOT_CONVERGED
+    ):
         _report(units, prior, result.status)
     return result
 
