@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
+from jax.extend import core
 
 from jaxeb.core.arrays import Shape
 from jaxeb.core.functions import jvp_of_parts, moving_parts
@@ -18,9 +19,9 @@ from jaxeb.core.threads import on_all_cores, worth_threads
 
 Result = TypeVar("Result")
 
-# A CPU is fastest when a block's arrays stay in cache. An accelerator wants all that fits.
-_CPU_BLOCK_ELEMENTS = 2**15
-_ACCELERATOR_BLOCK_ELEMENTS = 2**25
+# A CPU is fastest when a block's arrays stay in cache. An accelerator wants far more at once.
+_BLOCK_ELEMENTS = {"cpu": 2**15, "accelerator": 2**23}
+_LARGEST_ARRAY = {"cpu": 2**22, "accelerator": 2**28}  # for work with a table for each unit
 FEWEST_INNERMOST = 32  # datasets; fewer would waste vector instructions
 
 # XLA leaves AVX-512 unused unless asked. Only an outermost `jit` may take options.
@@ -52,7 +53,11 @@ def over_datasets(
 
 def block_elements() -> int:
     """About how many elements an array should have, in work that can be split at will."""
-    return _CPU_BLOCK_ELEMENTS if jax.default_backend() == "cpu" else _ACCELERATOR_BLOCK_ELEMENTS
+    return _BLOCK_ELEMENTS[_device()]
+
+
+def _device() -> str:
+    return "cpu" if jax.default_backend() == "cpu" else "accelerator"
 
 
 @partial(jax.jit, static_argnums=(0, 1, 2, 3))
@@ -126,7 +131,9 @@ def _in_blocks(
         return one(arguments, shared)
     count = math.prod(batch)
     flat = jax.tree.map(lambda x: x.reshape(count, *x.shape[len(batch) :]), arguments)
-    size = _block_size(count, jax.tree.leaves(flat)[0])
+    size = count
+    if count > 1:
+        size = _block_size(count, jax.make_jaxpr(one)(jax.tree.map(lambda x: x[0], flat), shared))
     block: Callable[..., Any] = jax.vmap(one, in_axes=(0, None))
     if size >= FEWEST_INNERMOST:
         block = datasets_innermost(block)
@@ -159,8 +166,19 @@ def _scan_blocks(
     return lax.scan(write_block, empty, (starts, blocks))[0]
 
 
-def _block_size(count: int, first: Array) -> int:
-    fewest = min(count, -(-first.size * max(first.dtype.itemsize // 4, 1) // block_elements()))
+def _largest_array(jaxpr: Any) -> int:
+    sizes = (getattr(var.aval, "size", 0) for equation in jaxpr.eqns for var in equation.outvars)
+    return max([0, *sizes, *map(_largest_array, core.subjaxprs(jaxpr))])
+
+
+def _block_size(count: int, program: Any) -> int:
+    """How many datasets to run at once, given the program for one."""
+    first, *others = program.in_avals
+    # Covariates and vectors add an axis to the units'.
+    widths = (x.size for x in others if x.shape[:-1] == first.shape)
+    cached = block_elements() // max([first.size, *widths])
+    size = min(cached, _LARGEST_ARRAY[_device()] // max(_largest_array(program.jaxpr), 1))
+    fewest = -(-count // max(size // max(first.dtype.itemsize // 4, 1), 1))
     if fewest <= 1:
         return count
     # A count that divides evenly spares a copy of the inputs.

@@ -21,65 +21,26 @@ from jaxeb.numerics.loops import select
 Result = TypeVar("Result")
 
 _ELEMENTWISE = frozenset(
-    [
-        "abs",
-        "add",
-        "add_any",
-        "and",
-        "atan2",
-        "ceil",
-        "clamp",
-        "convert_element_type",
-        "copy",
-        "cos",
-        "cosh",
-        "digamma",
-        "div",
-        "eq",
-        "erf",
-        "erf_inv",
-        "erfc",
-        "exp",
-        "exp2",
-        "expm1",
-        "floor",
-        "ge",
-        "gt",
-        "integer_pow",
-        "is_finite",
-        "le",
-        "lgamma",
-        "log",
-        "log1p",
-        "logistic",
-        "lt",
-        "max",
-        "min",
-        "mul",
-        "ne",
-        "neg",
-        "not",
-        "or",
-        "pow",
-        "rem",
-        "round",
-        "rsqrt",
-        "select_n",
-        "sign",
-        "sin",
-        "sinh",
-        "sqrt",
-        "square",
-        "stop_gradient",
-        "sub",
-        "tan",
-        "tanh",
-        "xor",
-    ]
+    """abs add add_any and atan2 ceil clamp convert_element_type copy cos cosh digamma div eq erf
+    erf_inv erfc exp exp2 expm1 floor ge gt integer_pow is_finite le lgamma log log1p logistic lt
+    max min mul ne neg not or pow rem round rsqrt select_n shift_left sign sin sinh sqrt square
+    stop_gradient sub tan tanh xor""".split()  # noqa: SIM905
 )
 _REDUCTIONS = frozenset(
     ["reduce_and", "reduce_max", "reduce_min", "reduce_or", "reduce_prod", "reduce_sum"]
 )
+
+# For each operation that only moves elements: its parameters, given the number of the last axis.
+_REARRANGEMENTS: dict[str, Callable[[dict[str, Any], int], dict[str, Any]]] = {
+    "slice": lambda p, last: {name: value and value[::-1] for name, value in p.items()},
+    "squeeze": lambda p, last: {"dimensions": tuple(last - a for a in p["dimensions"][::-1])},
+    "transpose": lambda p, last: {"permutation": tuple(last - a for a in p["permutation"][::-1])},
+    "concatenate": lambda p, last: {"dimension": last - p["dimension"]},
+    "pad": lambda p, last: {"padding_config": p["padding_config"][::-1]},
+    **dict.fromkeys(
+        ["split", "stack", "unstack", "cumsum"], lambda p, last: {"axis": last - p["axis"]}
+    ),
+}
 _CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr"}
 
 
@@ -127,6 +88,12 @@ def _apply(equation: Any, inputs: list[Any]) -> Sequence[Any]:
         shape = params["shape"][::-1]
         axes = sorted(len(shape) - 1 - axis for axis in params["broadcast_dimensions"])
         return [lax.broadcast_in_dim(inputs[0], shape, axes)]
+    if name == "iota":
+        shape = params["shape"][::-1]
+        return [lax.broadcasted_iota(params["dtype"], shape, len(shape) - 1 - params["dimension"])]
+    if name in _REARRANGEMENTS:
+        last = max(len(var.aval.shape) for var in [*equation.invars, *equation.outvars]) - 1
+        return _bind(primitive, inputs, params | _REARRANGEMENTS[name](params, last))
     if name in ("gather", "scatter") and _is_one_window(inputs, params):
         return [_window(*inputs, **params)]
     if name in _CALLS:
@@ -142,19 +109,19 @@ def _apply(equation: Any, inputs: list[Any]) -> Sequence[Any]:
         return jax.checkpoint(replay, prevent_cse=params["prevent_cse"])(inputs)
     if name == "custom_jvp_call":
         return _with_custom_derivatives(equation, inputs)
-    return _reverse(_bind(equation, *_reverse(inputs)))
+    return _reverse(_bind(primitive, _reverse(inputs), params))
 
 
-def _bind(equation: Any, *inputs: Any) -> list[Any]:
-    primitive = equation.primitive
-    results = primitive.bind(*inputs, **primitive.get_bind_params(equation.params))
+def _bind(primitive: Any, inputs: Sequence[Any], params: dict[str, Any]) -> list[Any]:
+    results = primitive.bind(*inputs, **primitive.get_bind_params(params))
     return results if primitive.multiple_results else [results]
 
 
 def _with_custom_derivatives(equation: Any, inputs: list[Any]) -> list[Any]:
     def rule(primals: Any, tangents: Any) -> Any:
         def derivative(primals: Any, moving: Any) -> Any:
-            return jvp_of_parts(partial(_bind, equation), primals, moving)
+            original = lambda *inputs: _bind(equation.primitive, inputs, equation.params)
+            return jvp_of_parts(original, primals, moving)
 
         arguments = (primals, moving_parts(tangents))
         program, shapes = jax.make_jaxpr(derivative, return_shape=True)(

@@ -23,12 +23,12 @@ class _WithPoints(Family):
         return self.family.at(node)
 
     def average(self, function: Callable[..., Any], node: Node, inputs: Any, least: Array) -> Any:
-        def term(step: Array, weight: Array, packed: tuple[Family, Node, Any]) -> Any:
+        def term(point: Array, weight: Array, packed: tuple[Family, Node, Any]) -> Any:
             family, node, inputs = packed
-            return function(family, node._replace(step=step), *inputs)
+            return function(family, node.at_point(point), *inputs)
 
-        node, steps, weights = node.parts()
-        return weighted_mean(term, steps, weights, (self.family, node, inputs), weights > least)
+        node, points, weights = node.parts()
+        return weighted_mean(term, points, weights, (self.family, node, inputs), weights > least)
 
 
 def _mixture(estimate: Estimate, family: Family, observed: Array) -> Mixture:
@@ -66,5 +66,5 @@ def draw_node(key: Array, estimate: Estimate) -> Node:
     node = read_row(estimate.nodes, draw_index(key, estimate.weights))
     if node.points is None:
         return node
-    node, steps, weights = node.parts()
-    return node._replace(step=steps[draw_index(jax.random.fold_in(key, 1), weights)])
+    node, points, weights = node.parts()
+    return node.at_point(points[draw_index(jax.random.fold_in(key, 1), weights)])

@@ -44,9 +44,13 @@ class _Objective(Pytree):
         return jnp.maximum(jnp.sum(data.observed, dtype=data.dtype), 1)
 
 
+def _log_total(posterior: Panels) -> Array:
+    return posterior.log_total
+
+
 def _value(x: Array, objective: _Objective) -> Array:
     prior, data = objective.coordinates.filled(x), objective.integrator.units.data
-    value = jnp.sum(jnp.where(data.observed, objective.integrator.posterior(prior).log_total, 0))
+    value = jnp.sum(jnp.where(data.observed, objective.integrator.summarise(prior, _log_total), 0))
     if (
         objective.bayes
         and isinstance(prior, ConjugatePrior)
@@ -183,6 +187,11 @@ class _Posteriors(Family):
     def at(self, x: Array) -> Panels:
         return self.integrator.posterior(self.coordinates.filled(x))
 
+    def moments(self, x: Array) -> tuple[Array, Array, Array]:
+        """θ's mean and variance, and whether that is finite."""
+        moments = lambda posterior: posterior.moments_of(self.integrator.units.data.link.inverse)
+        return self.integrator.summarise(self.coordinates.filled(x), moments)
+
 
 class _Moments(Family):
     """θ's moments, measured from `anchor`."""
@@ -191,9 +200,7 @@ class _Moments(Family):
     anchor: Array
 
     def at(self, x: Array) -> Gaussian:
-        mean, variance, _ = self.posteriors.at(x).moments_of(
-            self.posteriors.integrator.units.data.link.inverse
-        )
+        mean, variance, _ = self.posteriors.moments(x)
         return Gaussian(mean - self.anchor, variance)
 
 
@@ -217,14 +224,13 @@ class LearnedByQuadrature(Learned):
         return Mixture(family, points, weights, jnp.ones_like(weights), jnp.array(True))
 
     def centre(self, units: Units) -> Array:
-        return units.data.link.inverse(
-            self._family(units).integrator.centre(self.coordinates.filled(self.x))
-        )
+        centre = self._family(units).integrator.centre(self.coordinates.filled(self.x))
+        return jnp.broadcast_to(units.data.link.inverse(centre), units.data.shape)
 
     def posterior(self, units: Units) -> Distribution:
         family, link = self._family(units), units.data.link
-        linked: Distribution = (at_peak := family.at(self.x))
-        mean, variance, finite = at_peak.moments_of(link.inverse)
+        linked: Distribution = family.at(self.x)
+        mean, variance, finite = family.moments(self.x)
         sd = safe_sqrt(variance)
         if self.weights is not None:
             anchor = lax.stop_gradient(mean)
@@ -241,7 +247,7 @@ class LearnedByQuadrature(Learned):
         raise ValueError("`shrinkage` is a weight on the prior, which only a conjugate pair has.")
 
     def log_marginal(self, units: Units) -> Array:
-        return self._family(units).at(self.x).log_total
+        return self._family(units).integrator.summarise(self.coordinates.filled(self.x), _log_total)
 
     def sample(self, key: Array, units: Units) -> Array:
         choice, key = jax.random.split(key)

@@ -27,8 +27,9 @@ def half_normal(scale: ArrayLike) -> Hyperprior:
     Example:
         >>> import jaxeb as eb
         >>> data = eb.Normal([0.1, 0.5, 0.9], se=0.4)
-        >>> eb.fit(data, eb.NormalPrior(), hyperprior=eb.half_normal(0.5)).mean
-        Array([0.36..., 0.5..., 0.63...], dtype=float32)
+        >>> fit = eb.fit(data, eb.NormalPrior(), hyperprior=eb.half_normal(0.5))
+        >>> print(f"{fit.mean[0]:.2f} ± {fit.sd[0]:.2f}")
+        0.36 ± 0.3...
     """
     scale = as_float("scale", scale, float_type(scale))
     if scale.ndim:

@@ -47,6 +47,10 @@ class Cubature(Pytree):
         """The points, the origin first, and the log of the volume that each stands for."""
         raise NotImplementedError
 
+    def turned(self, root: Array) -> Array:
+        """The root of the same covariance, rootᵀ·root, that the points should multiply."""
+        return root
+
     def tempered(self, log_weights: Array) -> Array:
         """The log weights of the first `count` points, made safe to use."""
         return log_weights
@@ -115,7 +119,7 @@ def _lattice_points(dimensions: int, radius: int) -> np.ndarray:
 
 
 class Sample(Cubature):
-    """Quasi-random points, twice as many for each step up in `effort`. The origin has no weight.
+    """Quasi-random points, more for each step up in `effort`. The origin has no weight.
 
     Attributes:
         turn: Rules with different turns have different points, so their errors average out.
@@ -125,33 +129,38 @@ class Sample(Cubature):
     dimensions: int = static()
 
     @property
-    def _fewest(self) -> int:
-        return 2 ** math.ceil(math.log2(max(512 if self.fine else 64, 2 * self.dimensions + 2)))
+    def _counts(self) -> tuple[int, int, int]:
+        fewest = 2 ** math.ceil(math.log2(4 * self.dimensions))
+        return fewest, max(64, 2 * fewest), max(2048 if self.fine else 256, 4 * fewest)
+
+    def _by_effort(self, values: tuple[float, float, float]) -> Array:
+        return jnp.select([self.effort < 2, self.effort < 3], list(values[:2]), values[2])
 
     @property
     def count(self) -> Array:
-        return 1 + (self._fewest << self.effort.astype(jnp.int32) - 1)
+        return 1 + self._by_effort(self._counts).astype(jnp.int32)
 
     @property
     def blur(self) -> Array:
-        return 0.24 / self.effort
+        return self._by_effort((0.5, 0.18, 0.08)).astype(self.turn.dtype)
 
     def placed(self) -> tuple[Array, Array]:
-        n = self._fewest
-        blocks = (
-            normal_points(self.dimensions, *block) for block in ((n, 0), (n, n), (2 * n, 2 * n))
-        )
+        ends = itertools.pairwise((0, *self._counts))
+        blocks = (normal_points(self.dimensions, end - start, start) for start, end in ends)
         points = np.vstack([np.zeros(self.dimensions), *blocks]).astype(self.turn.dtype)
-        volumes = 0.5 * np.sum(points**2, axis=1) - jnp.log(self.count.astype(points.dtype) - 1)
-        volumes = jnp.where(np.arange(len(points)) > 0, volumes, -jnp.inf)
-        turned, axes = jnp.asarray(points), np.arange(1, self.dimensions + 1)
-        for seed in (0.618, 0.414):  # two reflections
-            speeds, phases = (x.astype(points.dtype) for x in (1 + 2 * (seed * axes % 1), axes**2))
-            normal = jnp.cos(self.turn * speeds + phases)
-            turned -= matmul(turned, normal)[:, None] * (2 * normal / jnp.sum(normal**2))
+        volumes = np.where(points.any(axis=1), 0.5 * np.sum(points**2, axis=1), -np.inf)
         # A skewed density has one long tail, which a wider sample reaches.
-        width = jnp.where(self.effort < 3, 1, 1 + 0.6 / self.dimensions).astype(points.dtype)
-        return turned * width, volumes + self.dimensions * jnp.log(width)
+        width = self._by_effort((1, 1, 1 + 0.6 / self.dimensions)).astype(points.dtype)
+        volume = self.dimensions * jnp.log(width) - jnp.log(self.count.astype(points.dtype) - 1)
+        return width * points, volumes + volume
+
+    def turned(self, root: Array) -> Array:
+        axes = np.arange(1, self.dimensions + 1)
+        for seed in (0.618, 0.414):  # two reflections
+            speeds, phases = (x.astype(root.dtype) for x in (1 + 2 * (seed * axes % 1), axes**2))
+            normal = jnp.cos(self.turn * speeds + phases)
+            root -= 2 * normal[:, None] * matmul(root.T, normal) / jnp.sum(normal**2)
+        return root
 
     def tempered(self, log_weights: Array) -> Array:
         """In many dimensions a few points could take all the weight. Flatten them if so."""
@@ -159,7 +168,7 @@ class Sample(Cubature):
         used = (index > 0) & (index < self.count)
         log_weights = jnp.where(used, log_weights, 0)
         weights = jax.nn.softmax(jnp.where(used, log_weights, -jnp.inf))
-        power = jnp.minimum(1 / jnp.sum(weights**2) / 8, 1)  # 1 if 8 points or more count
+        power = jnp.minimum(1 / jnp.sum(weights**2) / 6, 1)  # 1 if six points or more count
         flattened = power * log_weights + (1 - power) * jnp.mean(log_weights, where=used)
         return jnp.where(used, flattened, -jnp.inf)
 
@@ -169,8 +178,10 @@ def normal_points(dimensions: int, count: int, skip: int = 0) -> np.ndarray:
     """Quasi-random normal points, mirrored and whitened to integrate every cubic exactly."""
     from scipy.stats import qmc  # slow to import, and rarely needed
 
-    draws = qmc.MultivariateNormalQMC(np.zeros(dimensions), seed=0).random((skip + count) // 2)
-    half = draws[skip // 2 :]
+    draws = qmc.MultivariateNormalQMC(np.zeros(dimensions), seed=0).random(
+        2 ** math.ceil(math.log2((skip + count) // 2))
+    )
+    half = draws[skip // 2 :][: count // 2]
     half = half @ np.linalg.inv(np.linalg.cholesky(half.T @ half / len(half))).T
     return np.concatenate([half, -half])
 

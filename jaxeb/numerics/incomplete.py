@@ -17,7 +17,7 @@ from jax import Array, lax
 from scipy.special import roots_jacobi
 
 from jaxeb.numerics.loops import select
-from jaxeb.numerics.special import log1p, normal_tail_and_density, polynomial
+from jaxeb.numerics.special import expm1, log1p, normal_tail_and_density
 from jaxeb.numerics.stirling import HALF_LOG_TWO_PI, stirling_remainder
 
 
@@ -31,22 +31,14 @@ def _rule(points: int, power: float) -> np.ndarray:
 _RULES = {4: (18.0, _rule(6, 10)), 8: (36.0, _rule(24, 4))}
 
 
-def _expm1(z: Array) -> Array:
-    """As `jnp.expm1`, which XLA builds from three transcendental functions; this needs one."""
-    terms = 7 if z.dtype == jnp.float32 else 13
-    near = jnp.abs(z) < 0.4
-    series = polynomial([1 / math.factorial(n + 1) for n in range(terms)], jnp.where(near, z, 0))
-    return jnp.where(near, z * series, jnp.exp(z) - 1)
-
-
 def _logs(z: Array, a: Array, b: Array | None) -> tuple[Array, Array, Array]:
     """The log density, log x and log(1 − x), each less its value at the mode."""
     if b is None:
-        return a * (z - _expm1(jnp.minimum(z, 30))), z, jnp.zeros_like(z)
+        return a * (z - expm1(jnp.minimum(z, 30))), z, jnp.zeros_like(z)
     # Measured from the rarer outcome, the two terms of the log density stay small.
     mirrored = a > b
     z, rarer = jnp.where(mirrored, -z, z), jnp.where(mirrored, b, a)
-    common = -jnp.log1p(rarer / (a + b) * _expm1(jnp.minimum(z, 40))) - jnp.maximum(z - 40, 0)
+    common = -jnp.log1p(rarer / (a + b) * expm1(jnp.minimum(z, 40))) - jnp.maximum(z - 40, 0)
     rare = z + common
     density = rarer * z + (a + b) * common
     return density, jnp.where(mirrored, common, rare), jnp.where(mirrored, rare, common)
@@ -106,7 +98,7 @@ def tail_and_density(
     ratio = jnp.where(below, x_ratio, rest_ratio)
     shifted = ratio * (inverse + (1 + inverse_sum) * ratio * integral)
     tail = density * (inverse + shifted / (1 + inverse))
-    slope = -a * _expm1(jnp.minimum(log_x, 30))
+    slope = -a * expm1(jnp.minimum(log_x, 30))
     return jnp.where(outward == side, tail, 1 - tail), density, density * slope
 
 
@@ -120,7 +112,7 @@ class _Integrand(NamedTuple):
 
     def __call__(self, distance: Array) -> Array:
         move = self.direction * distance
-        growth = self.x * _expm1(jnp.minimum(move, 40))
+        growth = self.x * expm1(jnp.minimum(move, 40))
         fall = growth if self.total is None else self.total * log1p(growth)
         return self.shape * move - fall
 

@@ -39,8 +39,10 @@ def contours(function: Callable[[Array], Array], peak: Array, falls: tuple[float
 
 
 def sort_few(rows: Array) -> Array:
-    """Sort along a short first axis by counting, which vectorises where `jnp.sort` does not."""
-    index = jnp.arange(len(rows)).reshape(-1, *(1,) * (rows.ndim - 1))
-    count = lambda j: jnp.sum((rows < rows[j]) | ((rows == rows[j]) & (index < j)), axis=0)
-    ranks = lax.map(count, jnp.arange(len(rows)))
-    return lax.map(lambda j: jnp.sum(jnp.where(ranks == j, rows, 0), axis=0), jnp.arange(len(rows)))
+    """Sort along a short first axis by insertion, which vectorises where `jnp.sort` does not."""
+
+    def insert(ordered: Array, row: Array) -> tuple[Array, None]:
+        below = jnp.concatenate([jnp.full_like(ordered[:1], -jnp.inf), ordered[:-1]])
+        return jnp.minimum(ordered, jnp.maximum(below, row)), None
+
+    return lax.scan(insert, jnp.full_like(rows, jnp.inf), rows)[0]

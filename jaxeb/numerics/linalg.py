@@ -27,19 +27,22 @@ def inner_products(rows: Array, others: Array) -> Array:
     return jnp.matmul(rows, others.T, precision="highest")
 
 
+def squared_norms(rows: Array) -> Array:
+    """Each column's sum of squares."""
+    return matmul((rows * rows).T, jnp.ones(len(rows), rows.dtype))
+
+
 def projections(columns: Array, terms: Array, used: Array) -> Array:
-    """`inner_products` over the `used` places. A shorter column stands for ones."""
-    if columns.shape[1] == len(used):
-        return inner_products(columns, terms)
-    # XLA's CPU code is faster for the `where`.
-    return jnp.full(len(columns), jnp.sum(jnp.where(used, terms, 0)))
+    """Each column's inner product with `terms`, over the `used` places. Columns broadcast."""
+    # Without the `where`, XLA's CPU code for a sum over a broadcast is many times slower.
+    return jnp.sum(jnp.where(used, columns * terms, 0), axis=-1)
 
 
 def gram(columns: Array, weights: Array, used: Array) -> Array:
-    """The columns' weighted inner products with each other, as in `projections`."""
-    if columns.shape[1] == len(used):
+    """The columns' weighted inner products with each other. Weights are 0 unless `used`."""
+    if len(columns) > 2 * _SMALL:
         return inner_products(columns * weights, columns)
-    return projections(columns, weights, used)[:, None] * columns.T
+    return projections(columns, (columns * weights)[:, None], used)
 
 
 def inverse_cholesky(matrix: Array) -> Array:
@@ -73,17 +76,17 @@ def orthogonalise(rows: Array, weights: Array) -> tuple[Array, Array]:
 
     def eliminate(_: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         transform, rest, waiting = state
-        norms = jnp.sum(weights * rest**2, axis=-1)
+        norms = projections(rest**2, weights, weights > 0)
         chosen = jnp.arange(size) == jnp.argmax(jnp.where(waiting, norms, -1))
         pick = lambda x: jnp.sum(jnp.where(chosen[:, None], x, 0), axis=0)
         pivot, norm, waiting = pick(rest), pick(norms[:, None]), waiting & ~chosen
-        products = inner_products(rest, weights * pivot)
+        products = projections(rest, weights * pivot, weights > 0)
         multipliers = jnp.where(waiting & (norm > 0), products / norm, 0)[:, None]
         return transform - multipliers * pick(transform), rest - multipliers * pivot, waiting
 
     start = (jnp.eye(size, dtype=rows.dtype), rows, jnp.ones(size, bool))
     transform, rest, _ = lax.fori_loop(0, size - 1, eliminate, start)
-    return transform, jnp.sum(weights * rest**2, axis=-1)
+    return transform, projections(rest**2, weights, weights > 0)
 
 
 def solve(root: Array, vector: Array) -> Array:

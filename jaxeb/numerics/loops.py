@@ -44,9 +44,9 @@ def sum_first(term: Callable[[Any, Any], Term], rows: Any, inputs: Any, count: A
 
     Later terms must be 0, because the loop runs as far as any member of a batch needs.
     """
-    add = lambda j, total: jax.tree.map(jnp.add, total, term(read_row(rows, j), inputs))
+    add = lambda j, row, total: jax.tree.map(jnp.add, total, term(row, inputs))
     zeros = zeros_like_result(term, read_row(rows, count), inputs)
-    return lax.fori_loop(0, batch_max(count), add, zeros)
+    return _fold(add, zeros, rows, count)
 
 
 @sum_first.defjvp
@@ -64,9 +64,8 @@ def _sum_first_jvp(term: Callable[..., Any], primals: Any, tangents: Any) -> Any
 
 def map_first(function: Callable[[Any, Any], Array], rows: Any, inputs: Any, count: Array) -> Array:
     """The scalars `function(row, inputs)` for the first `count` of `rows`. Ignore the rest."""
-    constant = lax.stop_gradient(inputs)
-    fill = lambda j, table: write_row(table, j, function(read_row(rows, j), constant))
-    table = lax.fori_loop(0, batch_max(count), fill, jnp.zeros(len(rows), rows.dtype))
+    fill = lambda j, row, table: write_row(table, j, function(row, lax.stop_gradient(inputs)))
+    table = _fold(fill, jnp.zeros(len(rows), rows.dtype), lax.stop_gradient(rows), count)
     return tabulated(function, table, rows, inputs, count)
 
 
@@ -81,15 +80,21 @@ def tabulated(
 @tabulated.defjvp
 def _tabulated_jvp(function: Callable[..., Any], primals: Any, tangents: Any) -> Any:
     table, rows, inputs, count = primals
-    numbered = _numbered(rows)
 
-    def refill(inputs: Any) -> Any:
+    def refill(rows: Any, inputs: Any) -> Any:
+        numbered = _numbered(rows)
         zeros = jax.tree.map(jnp.zeros_like, read_row(table, count))
         filled = lax.map(_skipping(lambda row: function(row, inputs), zeros, count), numbered)
         keep = jax.vmap(lambda j, row: jnp.where(j < count, row, jnp.zeros_like(row)))
         return jax.tree.map(partial(keep, numbered[0]), filled)
 
-    return tabulated(function, *primals), jax.jvp(refill, (inputs,), (tangents[2],))[1]
+    return tabulated(function, *primals), jax.jvp(refill, (rows, inputs), tangents[1:3])[1]
+
+
+def _fold(step: Callable[[Array, Any, Term], Term], start: Term, rows: Any, count: Array) -> Term:
+    # Each row is read a turn early. Fused into the arithmetic, that read stops its vectorisation.
+    turn = lambda j, state: (read_row(rows, j + 1), step(j, *state))
+    return lax.fori_loop(0, batch_max(count), turn, (read_row(rows, jnp.int32(0)), start))[1]
 
 
 def _numbered(rows: Any) -> tuple[Array, Any]:

@@ -20,6 +20,14 @@ def polynomial(coefficients: Sequence[Any], x: Array) -> Array:
     return total
 
 
+def expm1(x: Array) -> Array:
+    """As `jnp.expm1`, which XLA builds from three transcendental functions; this needs one."""
+    terms = 7 if x.dtype == jnp.float32 else 13
+    near = jnp.abs(x) < 0.4
+    series = polynomial([1 / math.factorial(n + 1) for n in range(terms)], jnp.where(near, x, 0))
+    return jnp.where(near, x * series, jnp.exp(x) - 1)
+
+
 @jax.custom_jvp
 def log1p(x: Array) -> Array:
     """As `jnp.log1p`, in half its time on a CPU. Near 0 it is 2 atanh(x/(2 + x))."""

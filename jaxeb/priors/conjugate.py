@@ -52,12 +52,15 @@ class Node(Pytree):
     blur: Array | None = None
 
     def parts(self) -> tuple["Node", Array, Array]:
-        """What the cubature's points share, their `step`s, and their weights."""
+        """A node on which to call `at_point`, the cubature's points, and their weights."""
         assert self.points is not None
         rule = self.points.rule
-        steps = matmul(rule.placed()[0], self.coef_root)
-        shared = Node(self.spread, self.coef, self.coef_root, blur=rule.blur)
-        return shared, steps, self.points.weights
+        shared = Node(self.spread, self.coef, rule.turned(self.coef_root), blur=rule.blur)
+        return shared, rule.placed()[0], self.points.weights
+
+    def at_point(self, point: Array) -> "Node":
+        """The node for one of those points."""
+        return self._replace(step=matmul(self.coef_root.T, point))
 
 
 Mix: TypeAlias = Callable[[Family], Distribution]

@@ -1,18 +1,22 @@
 """A likelihood and a prior with no closed form: the posterior from their log densities alone."""
 
 import math
-from typing import Self
+from collections.abc import Callable
+from typing import Self, TypeVar
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxeb.core.pytree import Pytree
+from jaxeb.numerics.blocks import map_blocks
 from jaxeb.numerics.landmarks import contours, mode, sort_few
 from jaxeb.numerics.linalg import matmul
 from jaxeb.observations.base import Observation
 from jaxeb.posteriors.panels import Panels
 from jaxeb.priors.base import Prior
 from jaxeb.priors.regression import Units
+
+Result = TypeVar("Result")
 
 # Panels end where the likelihood, or the prior, has fallen this far from its peak.
 _FALLS = (0.5, 2.0, 4.5, 8.0, 13.0, 20.0, 30.0)
@@ -56,7 +60,8 @@ class Integrator(Pytree):
     def joint(self, prior: Prior) -> Joint:
         """The density under `prior`, moved by the covariates and the offset."""
         data, covariates, offset = self.units.data, self.units.covariates, self.units.offset
-        shift = jnp.zeros(data.shape, data.dtype) if offset is None else offset
+        # Units that share one prior share the search for its peak and its contours.
+        shift = jnp.zeros(1, data.dtype) if offset is None else offset
         return Joint(
             data,
             prior,
@@ -68,11 +73,21 @@ class Integrator(Pytree):
         joint = lax.stop_gradient(self.joint(prior))
         return mode(joint.log_prior, self.start + joint.shift)
 
+    def summarise(self, prior: Prior, summary: Callable[[Panels], Result]) -> Result:
+        """`summary(self.posterior(prior))`, for a few units at a time."""
+
+        def of_block(block: tuple[Units, Array, Array]) -> Result:
+            units, peaks, marks = block
+            return summary(Integrator(units, peaks, marks.T, self.start).posterior(prior))
+
+        return map_blocks(of_block, (self.units, self.peaks, self.marks.T), rows=64)
+
     def posterior(self, prior: Prior) -> Panels:
         """Each unit's posterior. Its `log_total` is the log marginal likelihood."""
         joint, data = self.joint(prior), self.units.data
         centre = self.centre(prior)
         own = contours(lax.stop_gradient(joint).log_prior, centre, _FALLS)
+        own = jnp.broadcast_to(own, self.marks.shape)
         peaks = jnp.where(data.observed, self.peaks, centre)
         steps = jnp.linspace(0, 1, _BRIDGE + 1, dtype=data.dtype)[:, None]
         marks = jnp.where(data.observed, self.marks, centre)

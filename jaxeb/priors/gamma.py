@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxeb.core.arrays import ArrayLike
-from jaxeb.numerics.special import log1p
+from jaxeb.numerics.special import expm1, log1p
 from jaxeb.numerics.stirling import negative_binomial_kernel, poisson_constant
 from jaxeb.observations.base import Observation
 from jaxeb.observations.poisson import Poisson
@@ -54,9 +54,7 @@ class PoissonGamma(Pair):
         # Measured from the rarer of the negative binomial's two outcomes, nothing large cancels.
         odds = self._mean(shift) * spread
         mirrored, far = odds > 1, jnp.maximum(jnp.abs(move) - 60, 0)
-        grown = jnp.where(
-            mirrored, jnp.expm1(jnp.minimum(-move, 60)), jnp.expm1(jnp.minimum(move, 60))
-        )
+        grown = expm1(jnp.minimum(jnp.where(mirrored, -move, move), 60))
         logs = log1p(jnp.minimum(odds, 1) / (1 + odds) * grown)
         logs += jnp.where((mirrored == (move < 0)) & (odds > 0), far, 0)
         shape = 1 / spread

@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from jaxeb.core.checks import Check
 from jaxeb.core.pytree import static
-from jaxeb.numerics.linalg import matmul
+from jaxeb.numerics.linalg import matmul, squared_norms
 from jaxeb.numerics.loops import select
 from jaxeb.posteriors.base import Affine, Distribution, Either
 from jaxeb.posteriors.gamma_beta import LinkedShapes, Unlinked
@@ -162,7 +162,7 @@ class LinkedPosteriors(Posteriors):
             return self.pair.shapes(shift, spread, self.anchor)
         # Near a spread of 0 the posteriors are narrower than the gaps between the coefficients'
         # points. Widen them, and draw the points in to keep the total variance.
-        variance = jnp.sum(matmul(node.coef_root, self.columns) ** 2, axis=0)
+        variance = squared_norms(matmul(node.coef_root, self.columns))
         own = self.pair.link_variance(shift, node.spread)
         share = jnp.maximum(node.blur**2 - own / jnp.maximum(variance, own), 0)  # type: ignore[operator]
         shift += jnp.sqrt(1 - share) * matmul(self.columns.T, node.step)

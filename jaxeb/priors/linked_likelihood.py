@@ -13,7 +13,6 @@ from jaxeb.numerics.cubature import Cubature, cubature
 from jaxeb.numerics.linalg import (
     diagonal,
     gram,
-    inner_products,
     inverse_cholesky,
     log_diagonal,
     matmul,
@@ -69,7 +68,7 @@ class LinkedLikelihood(Likelihood):
         centred = jnp.where(
             observed, columns - mean_row[:, None] * (model.design.intercept is None), 0
         )
-        precision = inner_products(centred, centred) / jnp.maximum(count, 1) / pair.slope_sd**2
+        precision = gram(centred, observed / jnp.maximum(count, 1), observed) / pair.slope_sd**2
         one = jnp.ones_like(count)
         draft = cls(
             model,
@@ -225,7 +224,9 @@ class LinkedLikelihood(Likelihood):
             log_odds = gain + peak[1] + self.influence * growth
         rule = lax.stop_gradient(self._cubature(node, log_odds))
         (points, volumes), count = rule.placed(), rule.count
-        logs = map_first(partial(_at_point, smooth=rule.fine), points, (self, node), count)
+        root, shift = rule.turned(node.coef_root), matmul(self.columns.T, node.coef)
+        inputs = (self, node._replace(coef_root=root), shift, matmul(root, self.columns))
+        logs = map_first(partial(_at_point, smooth=rule.fine), points, inputs, count)
         logs = rule.tempered(logs - logs[0] + volumes)
         logs = jnp.where(jnp.arange(len(points)) < count, logs, -jnp.inf)
         weights = jnp.exp(jnp.minimum(logs, 50))
@@ -241,12 +242,12 @@ class LinkedLikelihood(Likelihood):
         width = jnp.sqrt(average(jnp.minimum(variances, 1e6), self.observed) + 1e-30)
         effort, odds, fine = jnp.full_like(width, 3), jnp.ones_like(width), log_odds is None
         if log_odds is not None:
-            # The skewness is about the largest effect. It counts double where the prior is too
+            # The skewness is about the size of the effects. It counts double where the prior is too
             # narrow to hide it, and an unlikely spread's errors count for less.
-            skew, odds = jnp.max(largest), jnp.exp(jnp.minimum(log_odds, 0))
+            skew, odds = jnp.max(largest if len(sd) < 3 else sd), jnp.exp(jnp.minimum(log_odds, 0))
             skew *= 1 + skew**2 / (skew**2 + width**2)
             effort = jnp.where((skew < 2) & (skew**4 * odds < 0.012), 2, effort)
-            effort = jnp.where((skew < 2) & (skew**2 * odds < 0.004), 1, effort)
+            effort = jnp.where((skew < 2) & (skew**2 * odds < 0.004) | (odds < 1e-5), 1, effort)
         # Steps may grow where the prior's own width blurs them, up to the scale of the link's bend.
         step = jnp.minimum(
             jnp.clip(2 * width / largest, 0.8, 1.3), jnp.clip(width / 3, 0.4, 0.8) / largest
@@ -254,19 +255,17 @@ class LinkedLikelihood(Likelihood):
         reach = (4 + 5 * sd + fine) * jnp.where(odds < 5e-5, 0.5, 1)
         return cubature(effort, step, reach, jnp.log(node.spread + 1e-30), fine)
 
-    def _relative(self, node: Node, step: Array, smooth: bool) -> Array:
-        """The log posterior density a `step` from the node's coefficients, up to a constant."""
-        shift = matmul(self.columns.T, node.coef)
-        move = matmul(self.columns.T, step)
-        # `change` is the faster, but has no derivative at a spread of 0, which may be given.
-        change = Pair.change if smooth else type(self.pair).change
-        terms = change(self.pair, shift, move, node.spread)
-        return self._total(terms) + self._log_prior(node.coef + step, node.spread)
 
-
-def _at_point(point: Array, inputs: tuple[LinkedLikelihood, Node], smooth: bool) -> Array:
-    likelihood, node = inputs
-    return likelihood._relative(node, matmul(node.coef_root.T, point), smooth)
+def _at_point(
+    point: Array, inputs: tuple[LinkedLikelihood, Node, Array, Array], smooth: bool
+) -> Array:
+    """The log posterior density at one of a cubature's points, up to a constant."""
+    likelihood, node, shift, effects = inputs
+    # `change` is the faster, but has no derivative at a spread of 0, which may be given.
+    change = Pair.change if smooth else type(likelihood.pair).change
+    terms = change(likelihood.pair, shift, matmul(effects.T, point), node.spread)
+    coef = node.coef + matmul(node.coef_root.T, point)
+    return likelihood._total(terms) + likelihood._log_prior(coef, node.spread)
 
 
 def _newton(likelihood: LinkedLikelihood, spread: Array, restricted: bool) -> Array:
@@ -282,7 +281,8 @@ def _newton(likelihood: LinkedLikelihood, spread: Array, restricted: bool) -> Ar
             root = select(jnp.isfinite(jnp.sum(root)), root, cautious)
         step = solve(root, gradient)
         moves = matmul(likelihood.columns.T, step)
-        longest, promised = jnp.max(jnp.abs(moves)), jnp.sum(gradient * step)
+        longest = jnp.max(jnp.where(moves > 0, moves, -moves))  # XLA is slow with `abs` here
+        promised = jnp.sum(gradient * step)
         damping = jnp.where(longest > 0.5, (0.5 + 0.5 * jnp.log(2 * longest)) / longest, 1)
         close = (longest**2 < eps**0.6) & (
             (longest**2 * promised < eps**0.6) | (longest < eps**0.75)

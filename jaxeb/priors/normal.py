@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxeb.core.arrays import ArrayLike, Shape
-from jaxeb.numerics.linalg import matmul
+from jaxeb.numerics.linalg import matmul, squared_norms
 from jaxeb.numerics.special import safe_sqrt, shares
 from jaxeb.numerics.stirling import HALF_LOG_TWO_PI
 from jaxeb.observations.base import Observation
@@ -157,7 +157,7 @@ class NormalPosteriors(Posteriors):
 
     def at(self, node: Node) -> Gaussian:
         mean, variance, by_coef, by_spread = self._terms(node)
-        return Gaussian(mean, variance + jnp.sum(by_coef**2, axis=0) + by_spread**2)
+        return Gaussian(mean, variance + squared_norms(by_coef) + by_spread**2)
 
     def combine(self, mix: Mix) -> Distribution:
         return Affine(mix(self), self.anchor, self.unit)

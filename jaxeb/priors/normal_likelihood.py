@@ -14,6 +14,7 @@ from jaxeb.numerics.linalg import (
     matmul,
     projections,
     solve,
+    squared_norms,
 )
 from jaxeb.numerics.loops import select
 from jaxeb.numerics.special import log1p, reciprocal
@@ -112,7 +113,7 @@ class NormalLikelihood(Likelihood):
         fit = self._regress(spread)
         terms = fit.weights * fit.residuals**2 * (1 / fit.unit) - 1
         if restricted:
-            terms += fit.weights * jnp.sum(matmul(fit.root, self.columns) ** 2, axis=0)
+            terms += fit.weights * squared_norms(matmul(fit.root, self.columns))
         return 0.5 * self._total(fit.weights * terms) * (per / fit.unit)
 
     def integrated(self, spread: Array, peak: tuple[Node, Array] | None) -> tuple[Node, Array]:
