@@ -83,7 +83,8 @@ def _apply(equation: Any, inputs: list[Any]) -> Sequence[Any]:
         return [primitive.bind(*inputs, **params)]
     if name in _REDUCTIONS:
         axes = sorted(inputs[0].ndim - 1 - axis for axis in params["axes"])
-        return [getattr(lax, name)(inputs[0], tuple(axes))]
+        # Without the barrier, a GPU repeats the whole sum for each of its uses.
+        return [lax.optimization_barrier(getattr(lax, name)(inputs[0], tuple(axes)))]
     if name == "broadcast_in_dim":
         shape = params["shape"][::-1]
         axes = sorted(len(shape) - 1 - axis for axis in params["broadcast_dimensions"])

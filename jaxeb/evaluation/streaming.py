@@ -78,7 +78,8 @@ def _from_host(
 def _block_size(elements: int, replicates: int) -> int:
     """A power of 2, so that runs of different lengths mostly share their compiled code."""
     size = max(block_elements() // elements, min(FEWEST_INNERMOST, _LARGEST_BLOCK // elements), 1)
-    return min(2 ** int(math.log2(size)), 2 ** math.ceil(math.log2(max(replicates, 1024))))
+    enough = next(n for n in (2**10, 2**13, 2**16, 2**19, 2**31) if n >= replicates)
+    return min(2 ** int(math.log2(size)), enough)
 
 
 @jax.jit

@@ -5,7 +5,6 @@ import warnings
 import chex
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 from jax import Array
 from jax.tree_util import Partial
@@ -13,7 +12,6 @@ from jax.tree_util import Partial
 from jaxeb.core.arrays import ArrayLike, is_traced
 from jaxeb.core.batching import over_datasets
 from jaxeb.core.checks import first_index, passes, require
-from jaxeb.core.sharding import gathered
 from jaxeb.core.status import Status
 from jaxeb.fitting.hyperpriors import Hyperprior
 from jaxeb.fitting.learned import Learned, Options, learn
@@ -79,7 +77,7 @@ def fit(
     result = fit_quietly(units, prior, hyperprior, method, optimizer)
     if (
         not is_traced(result.status, result.mean, result.prior)
-        and _worst(result.status) >= Status.NOT_CONVERGED
+        and int(_worst(result.status)) >= Status.NOT_CONVERGED
     ):
         _report(units, prior, result.status)
     return result
@@ -167,9 +165,10 @@ def _fit_one(
     return *dataset.mean_and_sd(), status, dataset.or_nan(filled), learned
 
 
-def _worst(status: Array) -> int:
-    """The gravest status. Every process must get the same one, or those that report it hang."""
-    return np.max(np.asarray(gathered(status)), initial=0)
+@jax.jit
+def _worst(status: Array) -> Array:
+    """The gravest status. Every process gets the same one, or those that report it would hang."""
+    return jnp.max(status, initial=0)
 
 
 def _report(units: Units, prior: Prior, status: Array) -> None:
