@@ -42,7 +42,7 @@ def discoveries(fit: Fit, *, level: ArrayLike = 0.05, threshold: ArrayLike = 0.0
     """
     _require_fit(fit)
     level = fit._cast(probability("level", level))
-    threshold = _per_unit(fit, "threshold", threshold)
+    threshold = per_unit(fit, "threshold", threshold)
     fit, threshold, level = lax.stop_gradient((fit, threshold, level))
     return fit._each(signs_of, threshold, shared=(level,))
 
@@ -121,7 +121,7 @@ def total(
         4.5 ± 1
     """
     _require_fit(fit)
-    plan, weights = Plan.of(fit, key, level, draws), _per_unit(fit, "weights", weights)
+    plan, weights = Plan.of(fit, key, level, draws), per_unit(fit, "weights", weights)
     return fit._each(
         total_of,
         fit._training,
@@ -138,7 +138,7 @@ def _require_fit(fit: Any) -> None:
         raise ValueError(f"`fit` is a {type(fit).__name__}. Give the result of `eb.fit`.")
 
 
-def _per_unit(fit: Fit, name: str, values: ArrayLike) -> Array:
+def per_unit(fit: Fit, name: str, values: ArrayLike) -> Array:
     values = as_float(name, values, fit.data.dtype)
     require(list, [finite(name, values)])
     return broadcast(name, values, fit.mean.shape, beside=fit.mean)

@@ -54,7 +54,7 @@ def on_all_cores(compile_for: Callable[[Any], Any], batch: Shape, arguments: Any
     chunk = lambda start: jax.tree.map(lambda x: x[start : start + size], flat)
     run, trace = compile_for(chunk(0))
     shapes = trace.out_info
-    results = [_aligned((count, *x.shape[1:]), x.dtype) for x in jax.tree.leaves(shapes)]
+    results = [aligned_empty((count, *x.shape[1:]), x.dtype) for x in jax.tree.leaves(shapes)]
 
     def fill(start: int) -> None:
         overlap = max(start + size - count, 0)  # the last chunk is as long as the others
@@ -101,7 +101,7 @@ def _factorises(program: Any) -> bool:
     return any(own) or any(map(_factorises, core.subjaxprs(program)))
 
 
-def _aligned(shape: Shape, dtype: np.dtype) -> np.ndarray:
+def aligned_empty(shape: Shape, dtype: np.dtype) -> np.ndarray:
     size = math.prod(shape) * dtype.itemsize
     memory = np.empty(size + _ALIGNMENT, np.uint8)
     return memory[-memory.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(shape)

@@ -13,11 +13,11 @@ from jaxeb.fitting.coordinates import Coordinates
 from jaxeb.fitting.hyperpriors import Hyperprior
 from jaxeb.fitting.learned import Intervals, Learned, Options, learn
 from jaxeb.numerics.climb import climb, implicit_maximum
-from jaxeb.numerics.cubature import cubature
 from jaxeb.numerics.linalg import diagonal, inverse_cholesky, matmul
 from jaxeb.numerics.loops import select
 from jaxeb.numerics.special import safe_sqrt
 from jaxeb.posteriors.base import Distribution
+from jaxeb.posteriors.cubature import cubature
 from jaxeb.posteriors.gamma_beta import Unlinked
 from jaxeb.posteriors.mixture import Family, Mixture, draw_index
 from jaxeb.posteriors.normal import Gaussian

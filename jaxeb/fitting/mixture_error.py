@@ -17,9 +17,9 @@ from jaxeb.fitting.mixture_objective import Objective, location_error
 from jaxeb.fitting.mixture_posteriors import MixturePosteriors
 from jaxeb.numerics import quadratic
 from jaxeb.numerics.blocks import split
-from jaxeb.numerics.cubature import normal_points
 from jaxeb.numerics.linalg import inner_products, matmul
 from jaxeb.numerics.loops import read_row, zeros_like_result
+from jaxeb.posteriors.cubature import normal_points
 from jaxeb.priors.mixture import FreeWeights, MixturePrior
 from jaxeb.priors.regression import Units
 

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 _ROWS = 10
 _WIDTH = 100
-_MEANINGS = {
+MEANINGS = {
     Status.OK: "OK",
     Status.BOUNDARY: "BOUNDARY (a spread is estimated as 0, so units are pooled completely)",
     Status.TOO_FEW_UNITS: "TOO_FEW_UNITS (the prior can't be learned, so estimates are raw)",
@@ -34,7 +34,7 @@ def describe(fit: "Fit") -> str:
     size = f"{k:,} unit{'s' * (k != 1)}"
     if batch:
         statuses = ", ".join(
-            f"{n:,} {_MEANINGS[Status(code)]}" for code, n in sorted(counts.items())
+            f"{n:,} {MEANINGS[Status(code)]}" for code, n in sorted(counts.items())
         )
         lines = [f"{title}: batch {tuple(batch)} of {size}", f"status: {statuses}"]
         if not counts:
@@ -42,10 +42,10 @@ def describe(fit: "Fit") -> str:
         lines.append("first dataset:")
         fit = jax.tree.map(lambda x: x[(0,) * len(batch)], fit)
     else:
-        lines = [f"{title}: {size}", f"status: {_MEANINGS[Status(int(fit.status))]}"]
+        lines = [f"{title}: {size}", f"status: {MEANINGS[Status(int(fit.status))]}"]
 
     fields = ", ".join(
-        f"{name} {_numbers(value)}" for name, value in fit.prior.given.items() if name[0] != "_"
+        f"{name} {as_text(value)}" for name, value in fit.prior.given.items() if name[0] != "_"
     )
     shown = max(_ROWS // fit.mean[0].size, 1)  # a vector takes a row per coordinate
     head = fit._replace(
@@ -84,7 +84,7 @@ def _misfit(fit: "Fit") -> list[str]:
     return [line for note in notes for line in textwrap.wrap(note, _WIDTH, **indents)]  # type: ignore[arg-type]
 
 
-def _numbers(value: object) -> str:
+def as_text(value: object) -> str:
     text = np.array2string(
         np.asarray(value), formatter={"float_kind": "{:.4g}".format}, threshold=8, separator=", "
     )
@@ -94,6 +94,6 @@ def _numbers(value: object) -> str:
 def _table(columns: dict[str, np.ndarray]) -> list[str]:
     titles = {"lower": "2.5%", "upper": "97.5%"}
     cells = [["unit", *(", ".join(map(str, i)) for i in np.ndindex(columns["raw"].shape))]]
-    cells += [[titles.get(name, name), *map(_numbers, x.ravel())] for name, x in columns.items()]
+    cells += [[titles.get(name, name), *map(as_text, x.ravel())] for name, x in columns.items()]
     padded = [[cell.rjust(max(map(len, column))) for cell in column] for column in cells]
     return ["  ".join(row) for row in zip(*padded, strict=True)]

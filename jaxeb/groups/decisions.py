@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array
 
 from jaxeb.core.arrays import ArrayLike
-from jaxeb.decisions import Summary, _per_unit, discoveries, ranks, total
+from jaxeb.decisions import Summary, discoveries, per_unit, ranks, total
 from jaxeb.groups.result import GroupedFit
 
 
@@ -36,4 +36,4 @@ def _total(fit: GroupedFit, key: Array, *, weights: ArrayLike = 1.0, **options: 
 
 def _finite_tiles(fit: Any, name: str, values: ArrayLike) -> Iterable[np.ndarray]:
     """Checked before they are tiled, so that an error names the row."""
-    return fit._tiled(name, _per_unit(fit, name, values))
+    return fit._tiled(name, per_unit(fit, name, values))

@@ -13,7 +13,7 @@ import numpy as np
 from tqdm import tqdm
 
 from jaxeb.core.batching import block_elements
-from jaxeb.core.threads import _aligned
+from jaxeb.core.threads import aligned_empty
 from jaxeb.groups.labels import Grouping
 from jaxeb.priors.regression import Units
 
@@ -58,7 +58,7 @@ class Tile:
             width, event = self.shape[1], column.shape[1:]
             shape, strides = (len(column) - width + 1, width, *event), column.strides
             windows = np.ndarray(shape, column.dtype, column, strides=(strides[0], *strides))
-            cells = _aligned(self.shape + event, column.dtype)  # so that JAX won't copy it
+            cells = aligned_empty(self.shape + event, column.dtype)  # so that JAX won't copy it
             cells.fill(0)
             np.copyto(cells, windows[starts], where=filled.reshape(self.shape + (1,) * len(event)))
             return cells
@@ -76,7 +76,7 @@ class Tile:
         units = self.gather(table)
         if table.data._mask is not None:
             return units
-        mask = _aligned(self.shape, table.data.dtype)
+        mask = aligned_empty(self.shape, table.data.dtype)
         mask[:] = self.filled
         return units._replace(data=units.data._replace(_mask=mask))
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from jaxeb.core.status import Status
-from jaxeb.fitting.printing import _MEANINGS, _numbers
+from jaxeb.fitting.printing import MEANINGS, as_text
 from jaxeb.groups.labels import as_list, shown
 from jaxeb.priors.base import Prior
 from jaxeb.priors.mixture import MixturePrior
@@ -55,10 +55,10 @@ def describe(fit: "GroupedFit") -> str:
     lines = [
         f'{type(fit.data).__name__} data with a {type(prior).__name__}, method "{fit.method}": '
         f"{count(int(sizes.sum()), 'row')} in {count(len(fit), 'group')}",
-        "status: " + ", ".join(f"{n:,} {_MEANINGS[Status(code)]}" for code, n in statuses),
+        "status: " + ", ".join(f"{n:,} {MEANINGS[Status(code)]}" for code, n in statuses),
     ]
     fields = [
-        [name, *map(_numbers, column[:_ROWS])]
+        [name, *map(as_text, column[:_ROWS])]
         for field, values in prior.given.items()
         if field[0] != "_"
         for name, column in _scalars(prior, field, values).items()

@@ -13,10 +13,10 @@ from jax import Array
 
 from jaxeb.core.checks import Check
 from jaxeb.core.pytree import Pytree
-from jaxeb.numerics.cubature import Cubature
 from jaxeb.numerics.linalg import matmul
 from jaxeb.observations.base import Observation
 from jaxeb.posteriors.base import Component, Distribution
+from jaxeb.posteriors.cubature import Cubature
 from jaxeb.posteriors.mixture import Family
 from jaxeb.priors.base import Prior
 from jaxeb.priors.regression import Design, Units

@@ -113,7 +113,7 @@ class VarianceLikelihood(LinkedLikelihood):
         residuals = logs - matmul(self.columns.T, coef)
         if design.intercept is not None:  # the logarithms' mean is not the given centre
             residuals, df = residuals - average(residuals, observed), df - 1
-        variance = self._total(residuals**2) / jnp.maximum(df, 1)
+        variance = self.total(residuals**2) / jnp.maximum(df, 1)
         if spread is None:
             spread = _matched_spread(variance - average(log_gamma_variance(inverse), observed))
         if design.intercept is None:

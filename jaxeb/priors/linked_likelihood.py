@@ -1,6 +1,5 @@
 """The marginal likelihood of a `Pair`: a generalised linear model at each spread."""
 
-from functools import partial
 from typing import Any, ClassVar, Self
 
 import chex
@@ -9,7 +8,6 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxeb.core.pytree import static
-from jaxeb.numerics.cubature import Cubature, cubature
 from jaxeb.numerics.linalg import (
     diagonal,
     gram,
@@ -19,9 +17,10 @@ from jaxeb.numerics.linalg import (
     projections,
     solve,
 )
-from jaxeb.numerics.loops import map_first, select
+from jaxeb.numerics.loops import select
 from jaxeb.posteriors.links import FAR
-from jaxeb.priors.conjugate import Likelihood, Model, Node, Points
+from jaxeb.priors.conjugate import Likelihood, Model, Node
+from jaxeb.priors.linked_integral import integrate
 from jaxeb.priors.pairs import Pair, average
 
 _MAX_STEPS = 100
@@ -127,11 +126,12 @@ class LinkedLikelihood(Likelihood):
             else density
         )
 
-    def _log_prior(self, coef: Array, spread: Array) -> Array:
+    def log_prior(self, coef: Array, spread: Array) -> Array:
+        """The log density of the coefficients, and of the spread if its hyperprior is our own."""
         slopes = -0.5 * jnp.sum(coef * matmul(self.slope_precision, coef))
         return slopes + self._log_prior_of_typical(jnp.sum(self.mean_row * coef), spread)
 
-    def _total(self, terms: Array) -> Array:
+    def total(self, terms: Array) -> Array:
         """A sum over the observed units. XLA's CPU code is also faster for the `where`."""
         return jnp.sum(jnp.where(self.observed, terms, 0))
 
@@ -178,9 +178,9 @@ class LinkedLikelihood(Likelihood):
     def _fit(self, spread: Array, restricted: bool) -> Node:
         coef = _mode(self, spread, restricted)
         root = self._system(coef, spread, restricted)[1]
-        height = self._total(self.pair.log_marginal(matmul(self.columns.T, coef), spread))
+        height = self.total(self.pair.log_marginal(matmul(self.columns.T, coef), spread))
         if restricted:
-            height += self._log_prior(coef, spread) + log_diagonal(root)
+            height += self.log_prior(coef, spread) + log_diagonal(root)
         return Node(spread, coef, root, height=height)
 
     @property
@@ -198,7 +198,7 @@ class LinkedLikelihood(Likelihood):
             return jax.jvp(lambda x: self.value(x, True), (spread,), (per,))[1]
         shift = matmul(self.columns.T, _mode(self, spread, False))
         slopes = jax.jvp(lambda x: self.pair.log_marginal(shift, x), (spread,), (per,))[1]
-        return jnp.where(self._extreme == 0, self._total(slopes), 0)
+        return jnp.where(self._extreme == 0, self.total(slopes), 0)
 
     def node(self, spread: Array, restricted: bool) -> Node:
         node = self._fit(spread, restricted)
@@ -222,50 +222,8 @@ class LinkedLikelihood(Likelihood):
         if peak is not None:
             growth = jnp.log(jnp.maximum(spread / peak[0].spread, 1))
             log_odds = gain + peak[1] + self.influence * growth
-        rule = lax.stop_gradient(self._cubature(node, log_odds))
-        (points, volumes), count = rule.placed(), rule.count
-        root, shift = rule.turned(node.coef_root), matmul(self.columns.T, node.coef)
-        inputs = (self, node._replace(coef_root=root), shift, matmul(root, self.columns))
-        logs = map_first(partial(_at_point, smooth=rule.fine), points, inputs, count)
-        logs = rule.tempered(logs - logs[0] + volumes)
-        logs = jnp.where(jnp.arange(len(points)) < count, logs, -jnp.inf)
-        weights = jnp.exp(jnp.minimum(logs, 50))
-        total = jnp.sum(weights)
-        return node._replace(points=Points(rule, weights / total)), gain + jnp.log(total)
-
-    def _cubature(self, node: Node, log_odds: Array | None) -> Cubature:
-        """A rule for a spread with these odds against the peak, or for the only spread."""
-        effects = matmul(node.coef_root, self.columns)
-        sd = jnp.sqrt(average(effects**2, self.observed) + 1e-30)
-        largest = jnp.max(jnp.abs(effects), axis=-1) + 1e-15
-        variances = self.pair.link_variance(matmul(self.columns.T, node.coef), node.spread)
-        width = jnp.sqrt(average(jnp.minimum(variances, 1e6), self.observed) + 1e-30)
-        effort, odds, fine = jnp.full_like(width, 3), jnp.ones_like(width), log_odds is None
-        if log_odds is not None:
-            # The skewness is about the size of the effects. It counts double where the prior is too
-            # narrow to hide it, and an unlikely spread's errors count for less.
-            skew, odds = jnp.max(largest if len(sd) < 3 else sd), jnp.exp(jnp.minimum(log_odds, 0))
-            skew *= 1 + skew**2 / (skew**2 + width**2)
-            effort = jnp.where((skew < 2) & (skew**4 * odds < 0.012), 2, effort)
-            effort = jnp.where((skew < 2) & (skew**2 * odds < 0.004) | (odds < 1e-5), 1, effort)
-        # Steps may grow where the prior's own width blurs them, up to the scale of the link's bend.
-        step = jnp.minimum(
-            jnp.clip(2 * width / largest, 0.8, 1.3), jnp.clip(width / 3, 0.4, 0.8) / largest
-        )
-        reach = (4 + 5 * sd + fine) * jnp.where(odds < 5e-5, 0.5, 1)
-        return cubature(effort, step, reach, jnp.log(node.spread + 1e-30), fine)
-
-
-def _at_point(
-    point: Array, inputs: tuple[LinkedLikelihood, Node, Array, Array], smooth: bool
-) -> Array:
-    """The log posterior density at one of a cubature's points, up to a constant."""
-    likelihood, node, shift, effects = inputs
-    # `change` is the faster, but has no derivative at a spread of 0, which may be given.
-    change = Pair.change if smooth else type(likelihood.pair).change
-    terms = change(likelihood.pair, shift, matmul(effects.T, point), node.spread)
-    coef = node.coef + matmul(node.coef_root.T, point)
-    return likelihood._total(terms) + likelihood._log_prior(coef, node.spread)
+        points, correction = integrate(self, node, log_odds)
+        return node._replace(points=points), gain + correction
 
 
 def _newton(likelihood: LinkedLikelihood, spread: Array, restricted: bool) -> Array:

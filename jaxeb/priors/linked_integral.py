@@ -1,0 +1,72 @@
+"""Integrating a count or variance model's coefficients out, at one spread."""
+
+from functools import partial
+from typing import TYPE_CHECKING
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxeb.numerics.linalg import matmul
+from jaxeb.numerics.loops import map_first
+from jaxeb.posteriors.cubature import Cubature, cubature
+from jaxeb.priors.conjugate import Node, Points
+from jaxeb.priors.pairs import Pair, average
+
+if TYPE_CHECKING:
+    from jaxeb.priors.linked_likelihood import LinkedLikelihood
+
+
+def integrate(
+    likelihood: "LinkedLikelihood", node: Node, log_odds: Array | None
+) -> tuple[Points, Array]:
+    """Weighted points around the node, and the log of their total's ratio to Laplace's.
+
+    Args:
+        log_odds: How much this spread counts against the peak. None if it is the only spread.
+    """
+    columns, shift = likelihood.columns, matmul(likelihood.columns.T, node.coef)
+    rule = lax.stop_gradient(_rule(likelihood, node, shift, log_odds))
+    (points, volumes), root = rule.placed(), rule.turned(node.coef_root)
+    inputs = (likelihood, node._replace(coef_root=root), shift, matmul(root, columns))
+    logs = map_first(partial(_log_density, smooth=rule.fine), points, inputs, rule.count)
+    logs = rule.tempered(logs - logs[0] + volumes)
+    logs = jnp.where(jnp.arange(len(points)) < rule.count, logs, -jnp.inf)
+    weights = jnp.exp(jnp.minimum(logs, 50))
+    total = jnp.sum(weights)
+    return Points(rule, weights / total), jnp.log(total)
+
+
+def _log_density(
+    point: Array, inputs: tuple["LinkedLikelihood", Node, Array, Array], smooth: bool
+) -> Array:
+    likelihood, node, shift, effects = inputs
+    # `change` is the faster, but has no derivative at a spread of 0, which may be given.
+    change = Pair.change if smooth else type(likelihood.pair).change
+    terms = change(likelihood.pair, shift, matmul(effects.T, point), node.spread)
+    coef = node.coef + matmul(node.coef_root.T, point)
+    return likelihood.total(terms) + likelihood.log_prior(coef, node.spread)
+
+
+def _rule(
+    likelihood: "LinkedLikelihood", node: Node, shift: Array, log_odds: Array | None
+) -> Cubature:
+    """The cheapest rule that is accurate enough. The thresholds were tuned against dense grids."""
+    effects = matmul(node.coef_root, likelihood.columns)
+    sd = jnp.sqrt(average(effects**2, likelihood.observed) + 1e-30)
+    largest = jnp.max(jnp.abs(effects), axis=-1) + 1e-15
+    variances = jnp.minimum(likelihood.pair.link_variance(shift, node.spread), 1e6)
+    width = jnp.sqrt(average(variances, likelihood.observed) + 1e-30)
+    effort, odds, fine = jnp.full_like(width, 3), jnp.ones_like(width), log_odds is None
+    if log_odds is not None:
+        # The skewness is about the size of the effects. It counts double where the prior is too
+        # narrow to hide it, and an unlikely spread's errors count for less.
+        skew, odds = jnp.max(largest if len(sd) < 3 else sd), jnp.exp(jnp.minimum(log_odds, 0))
+        skew *= 1 + skew**2 / (skew**2 + width**2)
+        effort = jnp.where((skew < 2) & (skew**4 * odds < 0.012), 2, effort)
+        effort = jnp.where((skew < 2) & (skew**2 * odds < 0.004) | (odds < 1e-5), 1, effort)
+    # Steps may grow where the prior's own width blurs them, up to the scale of the link's bend.
+    step = jnp.minimum(
+        jnp.clip(2 * width / largest, 0.8, 1.3), jnp.clip(width / 3, 0.4, 0.8) / largest
+    )
+    reach = (4 + 5 * sd + fine) * jnp.where(odds < 5e-5, 0.5, 1)
+    return cubature(effort, step, reach, jnp.log(node.spread + 1e-30), fine)

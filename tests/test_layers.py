@@ -1,0 +1,17 @@
+"""Imports point downward, in the order of the table in docs/architecture.md."""
+
+import ast
+import re
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+
+
+def test_each_part_imports_only_from_those_below_it():
+    table = (ROOT / "docs/architecture.md").read_text(encoding="utf-8")
+    layers = re.findall(r"^\| `(\w+)(?:/|\.py)` \|", table, re.MULTILINE)
+    for path in set((ROOT / "jaxeb").rglob("*.py")) - {ROOT / "jaxeb/__init__.py"}:
+        own = layers.index(path.relative_to(ROOT / "jaxeb").parts[0].removesuffix(".py"))
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.ImportFrom) and node.module.startswith("jaxeb."):
+                assert layers.index(node.module.split(".")[1]) >= own, f"{path}: {node.module}"
