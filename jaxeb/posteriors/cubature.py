@@ -152,7 +152,7 @@ class Sample(Cubature):
         # A skewed density has one long tail, which a wider sample reaches.
         width = self._by_effort((1, 1, 1 + 0.6 / self.dimensions)).astype(points.dtype)
         volume = self.dimensions * jnp.log(width) - jnp.log(self.count.astype(points.dtype) - 1)
-        return width * points, volumes + volume
+        return width * points, volume + volumes
 
     def turned(self, root: Array) -> Array:
         axes = np.arange(1, self.dimensions + 1)
