@@ -38,6 +38,7 @@ CALLS = [
     (32, lambda: eb.MultivariateNormal(huge(8, 10**4), cov=huge(10**4, 10**4))),
     (32, lambda: eb.MultivariateNormal(huge(3, 10**7), cov=np.eye(3))),  # y is transposed
     (32, lambda: eb.MultivariateNormalPrior(cov=huge(33, 33))),
+    (32, lambda: eb.MultivariateNormalPrior(cov=huge(10**4, 10**4))),
     (2000, lambda: eb.NonparametricPrior(size=2001)),
     (2000, lambda: eb.NonparametricPrior(size=10**8)),
     (2000, lambda: eb.NonparametricPrior(support=np.arange(2001))),

@@ -4,6 +4,7 @@
 by size. A singular Γ is then an ordinary point, and its axes can turn without changing its rank.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -11,13 +12,14 @@ import numpy as np
 from jax import Array, lax
 
 from jaxeb.core.pytree import Pytree, static
-from jaxeb.numerics.factors import Covariance, diagonals, gram, narrow_root, product, svd, transform
-from jaxeb.numerics.linalg import inverse_cholesky
+from jaxeb.numerics.factors import (Covariance, diagonals, gram, inverse_root, narrow_root, product, svd, transform)
 from jaxeb.priors.multivariate_normal import Marginal
+
+_FEW_COORDINATES = 8
 
 
 class Chart(Pytree):
-    """Coordinates x around one Γ, whose root is basis · (diag(sizes) + Σ xₚ directionsₚ).
+    """Lower triangular coordinates x around one Γ, whose root is basis · (diag(sizes) + x).
 
     Attributes:
         log_volume: The log determinant of `basis`, up to a constant.
@@ -30,28 +32,50 @@ class Chart(Pytree):
     @property
     def directions(self) -> Array:
         """The matrices with a single 1, on or below the diagonal."""
-        size = len(self.sizes)
-        units = np.eye(size * size, dtype=self.sizes.dtype).reshape(size, size, size, size)
-        return jnp.asarray(units[np.tril_indices(size)])
+        places = np.arange(len(self.sizes) ** 2).reshape(self.basis.shape)
+        lower = jnp.asarray(places[np.tril_indices(len(places))])
+        return (lower[:, None, None] == places).astype(self.sizes.dtype)
 
     @property
     def origin(self) -> Array:
         """The coordinates of the Γ that the chart is centred on."""
-        return jnp.zeros(len(self.directions), self.sizes.dtype)
+        return jnp.zeros_like(self.basis)
 
     def root(self, x: Array) -> Array:
         """The triangular matrix at x."""
-        return jnp.diag(self.sizes) + jnp.sum(x[:, None, None] * self.directions, axis=0)
+        return jnp.diag(self.sizes) + x
 
     def cov(self, x: Array) -> Covariance:
         """Γ at x."""
         root = product(self.basis, self.root(x))
-        return Covariance(gram(root), lax.stop_gradient(root))
+        matrix = gram(root)
+        return Covariance(matrix / 2 + matrix.T / 2, lax.stop_gradient(root))
 
-    def tangents(self, x: Array) -> Array:
-        """The derivative in each coordinate of basis⁻¹ · Γ · basis⁻ᵀ."""
-        half = product(self.directions, self.root(x).T)
+    def moved(self, x: Array) -> "Chart":
+        """The chart around a nearby x, without another look at the data."""
+        rotation, sizes, _ = svd(self.root(x))
+        return Chart(product(self.basis, rotation), sizes, self.log_volume)
+
+    def tangent(self, x: Array, move: Array) -> Array:
+        """The derivative of basis⁻¹ · Γ · basis⁻ᵀ along a move, or each of a stack of them."""
+        half = product(move, self.root(x).T)
         return half + half.mT
+
+
+class Derivatives(NamedTuple):
+    """The objective's shape at one point of a chart.
+
+    Attributes:
+        slope: The gradient in x.
+        information: Minus the Hessian in x, times a move or a stack of them.
+        stiffness: Roughly the diagonal of that, and not negative.
+        opening: Half the Hessian, roughly, for adding to a column of the root that is near 0.
+    """
+
+    slope: Array
+    information: Callable[[Array], Array]
+    stiffness: Array
+    opening: Array
 
 
 class Regression(NamedTuple):
@@ -110,8 +134,9 @@ class Objective(Pytree):
     def chart(self, fit: Regression) -> Chart:
         """The chart around the Γ of `fit`."""
         basis, whiteners = fit.mean_root * jnp.sqrt(self.count), fit.marginal.whiteners
-        terms = product(product(whiteners, basis).mT, product(whiteners, fit.marginal.prior.root))
-        rotation, sizes, _ = svd(jnp.sum(terms, axis=0) / self.count)
+        rows = whiteners.reshape(-1, len(basis))
+        root = product(product(rows, basis).T, product(rows, fit.marginal.prior.root))
+        rotation, sizes, _ = svd(root / self.count)
         return Chart(product(basis, rotation), sizes, fit.mean_log_det / 2)
 
     def value(self, fit: Regression, chart: Chart, x: Array) -> Array:
@@ -124,43 +149,71 @@ class Objective(Pytree):
             value += 2 * self._adjustment * (chart.log_volume + jnp.sum(log_sizes))
         return value
 
-    def derivatives(self, fit: Regression, chart: Chart, x: Array) -> tuple[Array, Array]:
-        """The gradient in x, and minus the Hessian, in O(k d⁴) time and O(k d²) space."""
-        whiteners, size = fit.marginal.whiteners, len(chart.sizes)
+    def derivatives(
+        self, fit: Regression, chart: Chart, x: Array, far: Array | bool = False
+    ) -> Derivatives:
+        """The derivatives at x, where `fit` is the regression there.
+
+        With `far`, the observed information is averaged with the expected, which keeps it positive.
+        """
+        whiteners, root = fit.marginal.whiteners, chart.root(x)
         whitened = product(whiteners, chart.basis).mT
         weights = gram(whitened)
         pulls = transform(whitened, transform(whiteners, self.y - fit.shift))
         by_mean = product(whitened, product(whiteners, fit.mean_root))
-        seen = pulls[:, :, None] * pulls[:, None]
-        if self._restricted:
-            seen += gram(by_mean)
+        lent = gram(by_mean) if self._restricted else 0  # to the mean
+        seen = pulls[:, :, None] * pulls[:, None] + lent
 
-        # First in the entries of Γ itself: a matrix, and a form on pairs of matrices.
+        # First in the entries of Γ itself: a matrix, and a map between matrices.
         slope = jnp.sum(seen - weights, axis=0) / 2
-        form = _sandwich(weights, seen - weights / 2)
-        if self._adjustment:
-            inverse = gram(inverse_cholesky(gram(chart.root(x))).T)
-            slope += self._adjustment * inverse
-            form += self._adjustment * _sandwich(inverse[None], inverse[None])
-        tangents = chart.tangents(x).reshape(-1, size * size)
-        information = product(product(tangents, form), tangents.T)
+        form = _sandwich(weights, seen - jnp.where(far, seen, weights) / 2)
+        to_mean, from_mean = _sandwich(by_mean, by_mean), _sandwich(by_mean.mT, by_mean.mT)
+        drag = _kronecker(by_mean, pulls[..., None])
+        barrier = jnp.diag(2 * self._adjustment / diagonals(root)) if self._adjustment else 0 * root
+        in_x = lambda matrix: product(matrix + matrix.mT, root)
+        wall = barrier**2 / (2 * self._adjustment or 1)
 
-        # What the estimated mean gives back as it follows Γ.
-        if self.estimates_mean:
-            information -= gram(product(tangents, _sandwich(by_mean, pulls[..., None])))
-        if self._restricted:
-            information -= gram(product(tangents, _sandwich(by_mean, by_mean))) / 2
+        def information(move: Array) -> Array:
+            tangent = chart.tangent(x, move)
+            change = form(tangent)
+            # What the estimated mean gives back as it follows Γ.
+            if self.estimates_mean:
+                flat = tangent.reshape(-1, root.size)
+                change -= product(product(flat, drag), drag.T).reshape(move.shape)
+            if self._restricted:
+                change -= from_mean(to_mean(tangent)) / 2
+            return jnp.tril(in_x(change) - 2 * product(slope, move) + wall * move)
 
-        directions = chart.directions.reshape(tangents.shape)
-        bend = product(slope, chart.directions).reshape(tangents.shape)
-        return transform(tangents, slope.ravel()), information - 2 * product(bend, directions.T)
+        own = jnp.abs(diagonals(weights - lent))
+        expected = product(own.T, own) * chart.sizes**2
+        opening = slope - jnp.diag(2 * diagonals(expected) + diagonals(wall))
+        stiffness = expected + jnp.diag(diagonals(expected)) + wall
+        stiffness += 2 * jnp.abs(diagonals(slope))[:, None]
+        return Derivatives(jnp.tril(in_x(slope)) + barrier, information, stiffness, opening)
 
-    def newton_system(self, chart: Chart, x: Array) -> tuple[Array, Array]:
-        """`derivatives` at x."""
-        return self.derivatives(self.regress(chart.cov(x)), chart, x)
+    def errors(self, fit: Regression, chart: Chart, x: Array, free: Array) -> Array:
+        """Moves from x whose outer products sum to the inverse information, if Γ is `free`."""
+        directions = chart.directions
+        flat = directions.reshape(len(directions), -1)
+        changes = self.derivatives(fit, chart, x).information(directions).reshape(flat.shape)
+        identity = jnp.eye(len(flat), dtype=x.dtype)
+        root = inverse_root(jnp.where(free, product(changes, flat.T), identity))
+        return product(root, flat).reshape(directions.shape)
 
 
-def _sandwich(left: Array, right: Array) -> Array:
+def _kronecker(left: Array, right: Array) -> Array:
     """The matrix of X ↦ Σᵢ leftᵢᵀ · X · rightᵢ, which acts on a flattened X from the right."""
     total = jnp.einsum("ipr,iqs->pqrs", left, right, precision="highest")
     return total.reshape(left.shape[1] * right.shape[1], -1)
+
+
+def _sandwich(left: Array, right: Array) -> Callable[[Array], Array]:
+    """That map, for square matrices. Its matrix costs k·d⁴, and one use without it k·d³."""
+    matrix = _kronecker(left, right)  # not computed unless it is used
+
+    def apply(x: Array) -> Array:
+        if x.ndim == 2 and len(x) > _FEW_COORDINATES:
+            return jnp.sum(product(product(left.mT, x), right), axis=0)
+        return product(x.reshape(-1, len(matrix)), matrix).reshape(x.shape)
+
+    return apply

@@ -7,13 +7,13 @@ import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
-from jaxeb.fitting.covariance_objective import Chart, Objective
+from jaxeb.fitting.covariance_objective import Chart, Derivatives, Objective, Regression
+from jaxeb.numerics.climb import follow
 from jaxeb.numerics.factors import eigh, transform
-from jaxeb.numerics.linalg import inverse_cholesky
 from jaxeb.numerics.loops import select
 
 _NEWTON_STEPS = 200
-_OTHER_STEPS = 5000
+_MOST_TURNS = 60
 _LONGEST_STEP = 0.6  # a size of 1 is a Γ that swamps the noise
 
 
@@ -31,20 +31,40 @@ def peak(
     return chart, _stationary(objective, chart, ~skip), converged | skip
 
 
-def _newton_step(slope: Array, information: Array, count: Array) -> tuple[Array, Array]:
-    """A step uphill, and twice the gain left to be had: `inf` unless the objective is concave."""
-    curvatures, axes = eigh(information)
-    along = transform(axes.T, slope)
-    floor = 32 * jnp.finfo(slope.dtype).eps * count
-    stiffness = jnp.maximum(jnp.abs(curvatures), floor)
-    lengths = jnp.abs(along) / stiffness
-    convex = curvatures < -floor
-    gain = jnp.sum(jnp.where(convex, jnp.inf, lengths * jnp.abs(along)))
+def _newton_step(shape: Derivatives, count: Array) -> tuple[Array, Array]:
+    """A step uphill, and twice the gain left to be had: `inf` unless the objective is concave.
+
+    Conjugate gradients spare the Hessian, which has d⁴/4 entries. They work harder near the top.
+    """
+    slope, floor = shape.slope, 32 * jnp.finfo(count.dtype).eps * count
+    stiffness = jnp.maximum(shape.stiffness, floor)
+    first = jnp.sum(slope**2 / stiffness)
+    enough = first * jnp.clip(first / count, 1e-6, 1e-2)
+
+    def improve(state: tuple[Array, Array, Array, Array, Array, int]) -> Any:
+        step, gain, rest, direction, size, turns = state
+        axis = direction / jnp.sqrt(jnp.sum(direction**2))
+        change, along = shape.information(axis), jnp.sum(rest * axis)
+        curvature = jnp.sum(axis * change)
+        firm = jnp.maximum(jnp.abs(curvature), floor)
+        # One precise unit makes the chart's scale very fine, and then the way is long and gentle.
+        longest = _LONGEST_STEP * jnp.maximum(jnp.sqrt(0.2 / firm), 1) / jnp.max(jnp.abs(axis))
+        step += jnp.clip(along / firm, -longest, longest) * axis
+        gain += jnp.where(curvature < -floor, jnp.inf, along**2 / firm)
+        rest -= along / jnp.where(firm > floor, curvature, floor) * change
+        smaller = jnp.sum(rest**2 / stiffness)
+        direction = rest / stiffness + smaller / size * direction
+        return step, gain, rest, direction, smaller, turns + 1
+
+    state = (0 * slope, 0 * first, slope, slope / stiffness, first, 0)
+    unfinished = lambda s: (s[4] > enough) & (s[5] < _MOST_TURNS)
+    step, gain, *_ = lax.while_loop(unfinished, improve, state)
+
     # A vanishing direction is always level, so it needs a push where it is a saddle.
-    lengths = jnp.maximum(lengths, jnp.where(convex, 0.03, 0))
-    # One precise unit makes the chart's scale very fine, and then the way is long and gentle.
-    lengths = jnp.minimum(lengths, _LONGEST_STEP * jnp.maximum(jnp.sqrt(0.2 / stiffness), 1))
-    return transform(axes, jnp.where(along < 0, -lengths, lengths)), gain
+    rises, axes = eigh(shape.opening)
+    saddle = 2 * rises[-1] > floor
+    push = jnp.where(saddle, jnp.where(axes[-1, -1] < 0, -0.03, 0.03), 0) * axes[:, -1]
+    return step.at[:, -1].add(push), jnp.where(saddle, jnp.inf, gain)
 
 
 class _Point(NamedTuple):
@@ -58,54 +78,49 @@ class _Point(NamedTuple):
 def _climb(objective: Objective, skip: Array) -> tuple[Chart, Array]:
     """Newton's method, in a fresh chart at each point. A step that gains too little is halved."""
     eps = jnp.finfo(objective.y.dtype).eps
+    small = 0.1 * eps**0.5  # a step that gains less lands on the peak, and needs no check
+    # With few units there may be several peaks, and bold first steps could pass the nearest.
+    ample = objective.count > 10 * objective.y.shape[-1]
 
     def attempt(state: tuple[_Point, Array, int]) -> tuple[_Point, Array, int]:
         old, _, count = state
         fit = objective.regress(old.chart.cov(old.step))
         chart = objective.chart(fit)
-        system = objective.derivatives(fit, chart, chart.origin)
+        far = ample & (count < 2) & (old.gain > objective.count / 10)
+        shape = objective.derivatives(fit, chart, chart.origin, far)
         value = objective.value(fit, chart, chart.origin)
-        new = _Point(chart, value, system[0], *_newton_step(*system, objective.count))
+        step, gain = _newton_step(shape, objective.count)
+        new = _Point(chart, value, shape.slope, step, jnp.maximum(gain, far / 10))
 
         # Near the top, rounding hides the gain in value, and at last the fall in `gain` too.
         near = (old.gain < 4 * eps ** (1 / 3)) & (new.gain < 1)
         required = 0.2 * jnp.sum(old.slope * old.step) - 8 * eps * jnp.abs(old.value)
         better = near | (value >= old.value + required)
-        done = near & ((old.gain < 0.1 * eps**0.5) | (new.gain >= old.gain))
+        done = near & ((new.gain < small) | (new.gain >= old.gain))
         return select(better, new, old._replace(step=old.step / 2)), done, count + 1
 
     start = objective.start()
-    far = jnp.full_like(objective.count, jnp.inf)
-    state = (_Point(start, -far, start.origin, start.origin, far), skip, 0)
+    unknown = jnp.full_like(objective.count, jnp.inf)
+    state = (_Point(start, -unknown, start.origin, start.origin, unknown), skip, 0)
     point, done, _ = lax.while_loop(lambda s: ~s[1] & (s[2] < _NEWTON_STEPS), attempt, state)
-    return point.chart, done
+    return point.chart.moved(jnp.where(point.gain < small, point.step, 0)), done
 
 
 def _follow(
     objective: Objective, optimizer: optax.GradientTransformation, skip: Array
 ) -> tuple[Chart, Array]:
     """The user's optimiser, on the loss per unit in one chart. Newton's step says when to stop."""
-    optimizer, start = optax.with_extra_args_support(optimizer), objective.start()
+    start, count = objective.start(), objective.count
     chart = objective.chart(objective.regress(start.cov(start.origin)))
-    tolerance = jnp.finfo(objective.y.dtype).eps ** 0.8 * objective.count
+    regress = lambda x: objective.regress(chart.cov(x))
+    loss = lambda x: -objective.value(regress(x), chart, x) / count
 
-    def loss(x: Array) -> Array:
-        return -objective.value(objective.regress(chart.cov(x)), chart, x) / objective.count
+    def survey(x: Array) -> tuple[Array, Array, Array]:
+        shape = objective.derivatives(regress(x), chart, x)
+        return loss(x), -shape.slope / count, jnp.tril(_newton_step(shape, count)[0])
 
-    def improve(state: tuple[Array, Any, Array, int]) -> tuple[Array, Any, Array, int]:
-        x, optimizer_state, _, count = state
-        slope, information = objective.newton_system(chart, x)
-        gradient = -slope / objective.count
-        update, optimizer_state = optimizer.update(
-            gradient, optimizer_state, x, value=loss(x), grad=gradient, value_fn=loss
-        )
-        step, gain = _newton_step(slope, information, objective.count)
-        done = gain < tolerance
-        return x + jnp.where(done, step, update), optimizer_state, done, count + 1
-
-    state = (chart.origin, optimizer.init(chart.origin), skip, 0)
-    x, _, done, _ = lax.while_loop(lambda s: ~s[2] & (s[3] < _OTHER_STEPS), improve, state)
-    return objective.chart(objective.regress(chart.cov(x))), done
+    x, done = follow(lambda x: loss(jnp.tril(x)), survey, chart.origin, optimizer=optimizer, skip=skip)
+    return objective.chart(regress(jnp.tril(x))), done
 
 
 @jax.custom_jvp
@@ -119,7 +134,12 @@ def _stationary(objective: Objective, chart: Chart, free: Array) -> Array:
 def _stationary_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
     objective, chart, free = primals
     x = _stationary(*primals)  # recursion supplies higher derivatives
-    system = lambda objective: objective.newton_system(chart, x)
-    _, change, information = jax.jvp(system, (objective,), (tangents[0],), has_aux=True)
-    root = inverse_cholesky(jnp.where(free, information, jnp.eye(len(x), dtype=x.dtype)))
-    return x, jnp.where(free, transform(root.T, transform(root, change)), 0)
+
+    def slope(objective: Objective) -> tuple[Array, Regression]:
+        fit = objective.regress(chart.cov(x))
+        return objective.derivatives(fit, chart, x).slope, fit
+
+    _, change, fit = jax.jvp(slope, (objective,), (tangents[0],), has_aux=True)
+    errors = objective.errors(fit, chart, x, free).reshape(-1, x.size)
+    move = transform(errors.T, transform(errors, change.ravel())).reshape(x.shape)
+    return x, jnp.where(free, move, 0)

@@ -12,7 +12,6 @@ from jaxeb.fitting.covariance_search import peak
 from jaxeb.fitting.learned import Intervals, Learned, Options, learn
 from jaxeb.fitting.methods import with_known_spread
 from jaxeb.numerics.factors import Covariance, diagonals, gram, product, transform
-from jaxeb.numerics.linalg import inverse_cholesky
 from jaxeb.numerics.special import safe_sqrt
 from jaxeb.observations.multivariate_normal import (
     MultivariateNormal,
@@ -58,10 +57,7 @@ def _learn_multivariate(
 
     fit = objective.regress(cov)
     if prior.cov is None and method == "adm":
-        information = objective.derivatives(fit, chart, x)[1]
-        root = inverse_cholesky(jnp.where(pooled, information, jnp.eye(len(x), dtype=x.dtype)))
-        errors = product(root, chart.tangents(x).reshape(len(x), -1))
-        basis, cov_errors = chart.basis, errors.reshape(-1, size, size)
+        basis, cov_errors = chart.basis, chart.tangent(x, objective.errors(fit, chart, x, pooled))
 
     shift, mean_root = fit.shift, None
     if prior.mean is None:

@@ -65,9 +65,6 @@ def climb(
     With `skip`, `start` is returned. If `value` adds an `origin` to x, say so,
     because that limits how finely x can be resolved.
     """
-    steps = _NEWTON_STEPS if optimizer is None else _OTHER_STEPS
-    own = optimizer is None
-    optimizer = optax.with_extra_args_support(optimizer or searching_newton())
     eps = jnp.finfo(start.dtype).eps
     loss = lambda x: -value(x)
 
@@ -75,8 +72,7 @@ def climb(
         level, gradient = jax.value_and_grad(loss)(x)
         return gradient, (level, gradient)
 
-    def ascend(state: tuple[Array, Array, Array, Any, int]) -> tuple[Array, Array, Array, Any, int]:
-        x, _, _, optimizer_state, count = state
+    def survey(x: Array) -> tuple[Array, Array, Array]:
         curvature, (level, gradient) = jax.jacfwd(slope, has_aux=True)(x)
         held = ((x <= bounds[0]) & (gradient >= 0)) | ((x >= bounds[1]) & (gradient <= 0))
         held |= jnp.abs(gradient) <= eps * jnp.abs(origin + x) * diagonal(curvature)
@@ -85,7 +81,31 @@ def climb(
         # Where the function is not concave, the curvatures' sizes still give a way up.
         sizes, axes = eigh(curvature)
         sizes = jnp.maximum(jnp.abs(sizes), eps**0.75)
-        newton = -scale * matmul(axes, matmul(axes.T, scale * gradient) / sizes)
+        return level, gradient, -scale * matmul(axes, matmul(axes.T, scale * gradient) / sizes)
+
+    return follow(loss, survey, start, bounds, optimizer, skip)
+
+
+def follow(
+    loss: Callable[[Array], Array],
+    survey: Callable[[Array], tuple[Array, Array, Array]],
+    start: Array,
+    bounds: tuple[Any, Any] = (-jnp.inf, jnp.inf),
+    optimizer: optax.GradientTransformation | None = None,
+    skip: Array | bool = False,
+) -> tuple[Array, Array]:
+    """The loop of `climb`. `survey` gives the loss, its gradient, and Newton's step.
+
+    Whichever optimiser moves x, Newton's step says when to stop.
+    """
+    steps = _NEWTON_STEPS if optimizer is None else _OTHER_STEPS
+    own = optimizer is None
+    optimizer = optax.with_extra_args_support(optimizer or searching_newton())
+    eps = jnp.finfo(start.dtype).eps
+
+    def ascend(state: tuple[Array, Array, Array, Any, int]) -> tuple[Array, Array, Array, Any, int]:
+        x, _, _, optimizer_state, count = state
+        level, gradient, newton = survey(x)
         update, optimizer_state = optimizer.update(
             gradient,
             optimizer_state,

@@ -7,19 +7,27 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_batching import sequential_vmap
 
-from jaxeb.numerics.linalg import diagonal, orthogonalise
 from jaxeb.numerics.special import safe_sqrt
+
+_SMALL = 4  # coordinates; up to here, library calls cost more than the arithmetic
+_MOST_CANCELLATION = 8  # the factor by which a whitener's last pass may magnify rounding
+_MOST_PASSES = 8
 
 
 def product(a: Array, b: Array) -> Array:
     """`a @ b` for stacks of matrices, at full precision."""
     # Written as a broadcast and a sum, jaxlib 0.10 compiles this to wrong answers in a batch.
-    return jnp.matmul(a, b, precision="highest")
+    if a.shape[-1] > _SMALL:
+        return jnp.matmul(a, b, precision="highest")
+    terms = [a[..., j, None] * b[..., None, j, :] for j in range(a.shape[-1])]
+    return sum(terms[1:], terms[0])
 
 
 def diagonals(matrices: Array) -> Array:
     """The diagonal of each of a stack of matrices."""
-    return jnp.sum(jnp.where(jnp.eye(matrices.shape[-1], dtype=bool), matrices, 0), axis=-1)
+    size = matrices.shape[-1]
+    flat = matrices.reshape(*matrices.shape[:-2], size * size)
+    return lax.slice_in_dim(flat, 0, None, size + 1, axis=-1)
 
 
 def gram(root: Array) -> Array:
@@ -39,21 +47,38 @@ svd = sequential_vmap(lambda matrix: jnp.linalg.svd(matrix))
 narrow_root = sequential_vmap(lambda rows: jnp.linalg.qr(rows, "r").T)
 
 
+def inverse_root(matrices: Array) -> Array:
+    """Lower triangular F with F·matrix·Fᵀ = I. Writing each row once suits large stacks."""
+    size = matrices.shape[-1]
+
+    def add_row(j: Array, factor: Array) -> Array:
+        given = lax.dynamic_index_in_dim(matrices, j, -2, keepdims=False)
+        known = transform(factor, given)[..., None, :]
+        pivot = lax.dynamic_index_in_dim(given, j, -1)[..., None] - gram(known)
+        row = ((jnp.arange(size) == j) - product(known, factor)) / jnp.sqrt(pivot)
+        return lax.dynamic_update_slice_in_dim(factor, row, j, -2)
+
+    return lax.fori_loop(0, size, add_row, jnp.zeros_like(matrices))
+
+
 def _pivoted_cholesky(matrix: Array) -> tuple[Array, Array]:
     size = len(matrix)
-    sd = safe_sqrt(diagonal(matrix))
+    sd = safe_sqrt(diagonals(matrix))
     unit = jnp.where(sd > 0, sd, 1)
     correlation = jnp.where(jnp.eye(size, dtype=bool), sd > 0, matrix / unit / unit[:, None])
 
-    def eliminate(rest: Array, _: None) -> tuple[Array, Array]:
-        chosen = jnp.arange(size) == jnp.argmax(diagonal(rest))
-        column = jnp.sum(jnp.where(chosen, rest, 0), axis=1)
-        pivot = jnp.sum(jnp.where(chosen, column, 0))
-        clear = pivot > 2 * size * jnp.finfo(matrix.dtype).eps
-        column = jnp.where(clear, column / jnp.sqrt(jnp.where(clear, pivot, 1)), 0)
-        return rest - column * column[:, None], column
+    def eliminate(j: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        columns, left = state
+        chosen = jnp.argmax(left)
+        column = correlation[chosen] - product(columns[None, :, chosen], columns)[0]
+        clear = jnp.max(left) > 2 * size * jnp.finfo(matrix.dtype).eps
+        column = jnp.where(clear, column / jnp.sqrt(jnp.where(clear, jnp.max(left), 1)), 0)
+        column = jnp.where(left > -jnp.inf, column, 0)
+        left = jnp.where(jnp.arange(size) == chosen, -jnp.inf, left - column**2)
+        return lax.dynamic_update_index_in_dim(columns, column, j, 0), left
 
-    rest, columns = lax.scan(eliminate, correlation, length=size)
+    columns, _ = lax.fori_loop(0, size, eliminate, (jnp.zeros_like(matrix), diagonals(correlation)))
+    rest = correlation - gram(columns.T)
     # Beside a variance of 0, any covariance is too much.
     stray = ((sd == 0) & (matrix != 0)) | ~jnp.isfinite(matrix)
     return sd[:, None] * columns.T, jnp.max(jnp.where(stray, 1, jnp.abs(rest)))
@@ -89,12 +114,29 @@ def whitener(matrix: Array, root: Array) -> tuple[Array, Array]:
     The values come from `root`, which may be wide, and the derivatives from `matrix`. They are
     right for whatever depends on F only through FᵀF.
     """
-    mixing, norms = orthogonalise(root, jnp.ones_like(root[0]))
-    return mixing / jnp.sqrt(norms)[:, None], jnp.sum(jnp.log(norms))
+    size = matrix.shape[-1]
+    identity = jnp.eye(size, dtype=root.dtype)
+
+    # Cholesky's method squares the condition number, so it is repeated on the rows that it has
+    # whitened until little cancels. Once is usually enough. A breakdown is retried with a ridge.
+    def whiten(state: tuple[Array, Array, Array, Array, int]) -> Any:
+        factor, rows, ridge, _, count = state
+        square = gram(rows)
+        step = inverse_root(square * (1 + ridge * identity))
+        cancelled = jnp.mean(transform(step**2, diagonals(square)), axis=-1)[..., None, None]
+        done = jnp.max(jnp.where((cancelled < _MOST_CANCELLATION) & (ridge == 0), 0, 1.0)) == 0
+        step = jnp.where(cancelled < jnp.inf, step, identity)
+        ridge = jnp.where(cancelled < jnp.inf, 0, 8 * (ridge + size * jnp.finfo(root.dtype).eps))
+        return product(step, factor), product(step, rows), ridge, done, count + 1
+
+    no_ridge = jnp.zeros_like(matrix[..., :1, :1])
+    start = (jnp.broadcast_to(identity, matrix.shape), root, no_ridge, jnp.array(False), 0)
+    factor = lax.while_loop(lambda s: ~s[3] & (s[4] < _MOST_PASSES), whiten, start)[0]
+    return factor, -2 * jnp.sum(jnp.log(diagonals(factor)), axis=-1)
 
 
 @whitener.defjvp
 def _whitener_jvp(primals: Any, tangents: Any) -> Any:
     factor, log_det = whitener(*primals)
-    change = product(product(factor, tangents[0]), factor.T)
-    return (factor, log_det), (-0.5 * product(change, factor), jnp.sum(diagonal(change)))
+    change = product(product(factor, tangents[0]), factor.mT)
+    return (factor, log_det), (-0.5 * product(change, factor), jnp.sum(diagonals(change), axis=-1))

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxeb.core.arrays import ArrayLike, Shape, broadcast
+from jaxeb.core.arrays import ArrayLike, Shape, broadcast, shape_of
 from jaxeb.core.checks import Check
 from jaxeb.core.pytree import Pytree
 from jaxeb.numerics.factors import (
@@ -58,6 +58,9 @@ class MultivariateNormalPrior(Prior):
     field_ndim: ClassVar[dict[str, int]] = {"mean": 1, "cov": 2}
 
     def __init__(self, *, mean: ArrayLike | None = None, cov: ArrayLike | None = None) -> None:
+        if cov is not None:
+            shape = shape_of("cov", cov)
+            require_square(cov, shape[-1] if shape else 1)
         self._store(mean=mean, cov=cov)
 
     def checks(self) -> list[Check]:
@@ -66,7 +69,6 @@ class MultivariateNormalPrior(Prior):
             finite = jnp.isfinite(self.mean)
             checks.append(Check("mean", finite, f"it must be finite. {remedy}", self.mean))
         if self.cov is not None:
-            require_square(self.cov, self.cov.shape[-1] if self.cov.ndim else 1)
             checks += covariance_checks(self.cov, unbounded(self.cov), remedy, definite=False)
         return checks
 
@@ -110,7 +112,7 @@ class Marginal(Pytree):
     def of(cls, observed: Array, noise: Covariance, prior: Covariance) -> Self:
         """Factorise every unit's total covariance without forming it."""
         roots = jnp.concatenate([noise.root, jnp.broadcast_to(prior.root, noise.root.shape)], -1)
-        whiteners, log_dets = jax.vmap(whitener)(noise.matrix + prior.matrix, roots)
+        whiteners, log_dets = whitener(noise.matrix + prior.matrix, roots)
         whiteners = jnp.where(observed[:, None, None], whiteners, 0)
         return cls(observed, noise, prior, whiteners, log_dets)
 
