@@ -15,7 +15,7 @@ from jaxeb.core.pytree import Pytree, static
 from jaxeb.numerics.factors import (Covariance, diagonals, gram, inverse_root, narrow_root, product, svd, transform)
 from jaxeb.priors.multivariate_normal import Marginal
 
-_FEW_COORDINATES = 8
+_FEW_COORDINATES = 20
 
 
 class Chart(Pytree):
@@ -213,7 +213,7 @@ def _sandwich(left: Array, right: Array) -> Callable[[Array], Array]:
 
     def apply(x: Array) -> Array:
         if x.ndim == 2 and len(x) > _FEW_COORDINATES:
-            return jnp.sum(product(product(left.mT, x), right), axis=0)
+            return product(left.reshape(-1, len(x)).T, product(x, right).reshape(-1, len(x)))
         return product(x.reshape(-1, len(matrix)), matrix).reshape(x.shape)
 
     return apply

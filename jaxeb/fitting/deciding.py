@@ -21,6 +21,7 @@ from jaxeb.observations.sample_variance import SampleVariance
 from jaxeb.priors.regression import Units
 
 MAX_DRAWS = 10**6
+_RESOLUTION = 0.02  # of a rank's standard deviation
 
 
 class Summary(NamedTuple):
@@ -62,7 +63,9 @@ class Plan(NamedTuple):
         # A batch is worked through in blocks of whole datasets.
         one = math.prod(fit.mean.shape[fit.status.ndim :])
         size = max(min(fit.mean.size, block_elements()), one)
-        rounds = math.ceil(draws / min(max(2**20 // size, 16), 256))
+        # Few draws at once stay in cache, but a mixture's share one costly table.
+        fewest_at_once = 16 if isinstance(fit._learned, LearnedMixture) else 1
+        rounds = math.ceil(draws / min(max(2**20 // size, fewest_at_once), 256))
         kept = max(min(draws // 32, 256, 2**24 // size), 8)
         return cls(int(draws), math.ceil(draws / rounds), int(kept))
 
@@ -116,8 +119,11 @@ def ranks_of(
     def add(state: Any, theta: Array) -> tuple[Any, None]:
         number, mean, squares, ends = state
         ordered = jnp.where(observed, -theta if descending else theta, jnp.inf)
-        below, equal = (x.astype(dtype) for x in _each_coordinate(below_and_equal, ordered))
-        luck = jax.random.uniform(jax.random.fold_in(tie_key, number), theta.shape, dtype)
+        # Ranks need not be told apart far more finely than they vary.
+        slack = _RESOLUTION * jnp.sqrt(squares / (number + 1).astype(dtype))
+        below, equal = (x.astype(dtype) for x in _each_coordinate(below_and_equal, ordered, slack))
+        # Each unit is summarised alone, so all can share their luck in a tie.
+        luck = jax.random.uniform(jax.random.fold_in(tie_key, number), (), dtype)
         middle, rank = below + (equal + 1) / 2, below + 1 + jnp.floor(luck * equal)
         used = number < plan.draws
         after = mean + jnp.where(used, (middle - mean) / (number + 1).astype(dtype), 0)

@@ -1,10 +1,13 @@
 """Order statistics, in the forms that XLA runs fastest."""
 
 from collections.abc import Callable
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+
+_IN_BOUNDS: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
 
 
 def _integer_like(dtype: np.dtype) -> np.dtype:
@@ -30,14 +33,51 @@ def largest_passing(passes: Callable[[Array], Array], limit: float, dtype: np.dt
     return lax.bitcast_convert_type(lax.while_loop(lambda s: s[1] > 0, settle, start)[0], dtype)
 
 
-def below_and_equal(values: Array) -> tuple[Array, Array]:
-    """For each value, how many are below it, and how many equal it, itself included."""
-    # Integers alone sort four times as fast as floats that carry their places.
+def below_and_equal(values: Array, slack: Array) -> tuple[Array, Array]:
+    """For each value, how many are below it, and how many equal it, itself included.
+
+    A run of neighbours may count as equal if it is no longer than the `slack` of any of them.
+    """
     bits = lax.bitcast_convert_type(jnp.abs(values), _integer_like(values.dtype))
     keys = jnp.where(values < 0, -bits, bits)
-    ordered = lax.sort(keys, is_stable=False)
-    below, through = jnp.searchsorted(ordered, jnp.stack([keys, keys + 1]))
+    return lax.platform_dependent(keys, slack, cpu=_by_counting, default=_by_sorting)
+
+
+def _by_sorting(keys: Array, slack: Array) -> tuple[Array, Array]:
+    below, through = jnp.searchsorted(lax.sort(keys), jnp.stack([keys, keys + 1]))
     return below, through - below
+
+
+def _by_counting(keys: Array, slack: Array) -> tuple[Array, Array]:
+    """XLA's CPU sort is slow. This deals each run of keys into as many cells, and repeats."""
+    blank = jnp.zeros(len(keys), jnp.int32)
+    read = lambda table, places: table.at[places].get(**_IN_BOUNDS)
+    distance = lambda a, b: (b - a).view(f"uint{8 * keys.itemsize}").astype(slack.dtype)
+
+    def deal(below: Array, equal: Array, low: Array, high: Array) -> tuple[Array, ...]:
+        # A run's lowest and highest keys get a cell each, which is how true ties are found.
+        inner = (distance(low, keys) / distance(low, high) * (equal - 2)).astype(jnp.int32)
+        inner = jnp.where(keys == high, equal - 1, jnp.minimum(inner + 1, equal - 2))
+        cells = below + jnp.where(keys == low, 0, inner)
+        allowed = jnp.where((low < keys) & (keys < high), jnp.maximum(slack, 1), jnp.inf)
+        counts = blank.at[cells].add(1, **_IN_BOUNDS)
+        return cells, allowed, counts, jnp.cumsum(counts, dtype=jnp.int32) - counts
+
+    def deal_again(below: Array, equal: Array) -> tuple[Array, ...]:
+        low = jnp.full_like(keys, highest).at[below].min(keys, **_IN_BOUNDS)
+        high = jnp.full_like(keys, lowest).at[below].max(keys, **_IN_BOUNDS)
+        return deal(below, equal, read(low, below), read(high, below))
+
+    # The deal is the loop's state. Otherwise XLA fuses it into the look-ups, and they crawl.
+    def look_up(state: Any) -> Any:
+        cells, allowed, counts, starts = dealt = state[0]
+        below, equal = read(starts, cells), read(counts, cells)
+        crowded = jnp.max(equal - allowed) > 0
+        return lax.cond(crowded, deal_again, lambda *_: dealt, below, equal), below, equal, crowded
+
+    lowest, highest = jnp.min(keys), jnp.max(keys)
+    start = deal(blank, blank + len(keys), lowest, highest), blank, blank, jnp.array(True)
+    return lax.while_loop(lambda state: state[3], look_up, start)[1:3]
 
 
 def keep_smallest(kept: Array, new: Array) -> Array:

@@ -7,6 +7,7 @@ from jax import Array
 from jaxeb.core.pytree import static
 from jaxeb.numerics import incomplete
 from jaxeb.numerics.loops import select
+from jaxeb.numerics.sampling import log_gamma
 from jaxeb.posteriors.base import Component, Distribution
 from jaxeb.posteriors.links import Link
 from jaxeb.posteriors.mixture import Family, Mixture
@@ -66,11 +67,9 @@ class LinkedShapes(Component):
         return mode + self.sign * z, jnp.sqrt(variance) + variance
 
     def sample(self, key: Array) -> Array:
-        log_gamma = lambda key, a: (
-            jax.random.loggamma(key, a, self.mode.shape, a.dtype) - jnp.log(a)
-        )
+        draw = lambda key, a: log_gamma(key, jnp.broadcast_to(a, self.mode.shape))
         first, second = jax.random.split(key)
-        z = log_gamma(first, self.a) - (0 if self.b is None else log_gamma(second, self.b))
+        z = draw(first, self.a) - (0 if self.b is None else draw(second, self.b))
         return self.mode + self.sign * z
 
 
