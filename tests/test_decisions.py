@@ -7,9 +7,10 @@ import jax
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from scipy import stats
+from scipy import special, stats
 
 import jaxeb as eb
+from jaxeb.numerics import order, sampling
 
 KEY = jax.random.key(0)
 SPIKE = eb.PointNormalPrior(null_weight=0.9, mean=0.0, variance=9.0)
@@ -54,10 +55,10 @@ def test_discoveries_are_the_largest_set_within_the_level():
         risk = np.where(where, np.minimum(at_most, at_least), 1)
         cutoff = max([c for c in risk if c < 0.5 and risk[risk <= c].mean() <= level], default=-1)
         expected = np.where(at_most < at_least, 1, -1) * (risk <= cutoff)
-        for order in (np.arange(40), rng.permutation(40)):
-            fit = spiked(np.where(where, y, np.nan)[order], where[order])
-            found = eb.discoveries(fit, level=level, threshold=threshold[order])
-            assert_array_equal(found, expected[order])
+        for rows in (np.arange(40), rng.permutation(40)):
+            fit = spiked(np.where(where, y, np.nan)[rows], where[rows])
+            found = eb.discoveries(fit, level=level, threshold=threshold[rows])
+            assert_array_equal(found, expected[rows])
 
 
 def test_ranks_and_totals_match_draws_in_numpy():
@@ -87,6 +88,47 @@ def test_ranks_and_totals_match_draws_in_numpy():
     assert_allclose(total.sd, sums.std(), rtol=0.03)
     assert_allclose(np.mean(sums[:, None] < total[2:], 0), [0.025, 0.975], atol=0.006)
     assert_array_equal(eb.total(fit, KEY, weights=0, draws=8000), 0)
+
+
+def test_places_are_exact_unless_given_slack():
+    rng, k = np.random.default_rng(6), 3000
+    spread, mask = rng.standard_cauchy(k), rng.random(k) < 0.5
+    tiny = np.exp(rng.uniform(-87, 88, k)) * rng.choice([-1, 1], k)
+    cases = [
+        spread,
+        np.round(spread),
+        mask * spread,
+        np.where(mask, np.inf, spread),
+        tiny,
+        0 * tiny,
+    ]
+    places = jax.jit(order.below_and_equal)
+    for values in np.float32(cases):
+        lowest, highest = (stats.rankdata(values, method) for method in ("min", "max"))
+        below, equal = places(values, np.zeros_like(values))
+        assert_array_equal([below + 1, below + equal], [lowest, highest])
+        slack = np.float32(rng.uniform(20, 50, k))
+        below, equal = places(values, slack)
+        assert np.all((below < lowest) & (below + equal >= highest))
+        assert np.all(equal <= np.maximum(slack, highest - lowest + 1))
+
+
+def test_gamma_draws_and_their_derivatives_are_right_at_every_shape():
+    shapes = np.float32([1e-7, 1e-3, 0.3, 1, 4, 300, 1e6, 1e13])[:, None].repeat(20_000, 1)
+    draw = lambda a: jax.jvp(lambda a: sampling.log_gamma(KEY, a), (a,), (a,))
+    for a, z, slope in zip(
+        np.float64(shapes[:, 0]), *np.float64(jax.jit(draw)(shapes)), strict=True
+    ):
+        law = stats.loggamma(a, loc=-np.log(a)) if a < 1e9 else stats.norm(0, a**-0.5)
+        assert stats.kstest(z, law.cdf).pvalue > 1e-3
+        # In log a, the derivatives of z's mean and variance.
+        mean, variance = special.digamma(a) - np.log(a), special.polygamma(1, a)
+        for terms, expected in (
+            (slope, a * variance - 1),
+            (2 * (z - mean) * slope, a * special.polygamma(2, a)),
+        ):
+            assert_allclose(terms.mean(), expected, atol=4 * stats.sem(terms))
+            assert terms.std() < 4 * abs(expected) + 2 * variance**0.5
 
 
 def test_transformations_keep_the_answers_and_a_bad_dataset_apart():

@@ -101,6 +101,24 @@ def test_reml_is_a_maximum_over_all_covariances():
         assert_allclose(result.sd[i] ** 2, np.einsum("iaa->ia", exact["cov"]), rtol=1e-4)
 
 
+def test_many_coordinates_reach_a_singular_maximum():
+    """At a maximum over semidefinite Γ, the slope is negative semidefinite, and 0 along Γ."""
+    rng, k, d = np.random.default_rng(4), 250, 22
+    roots = rng.normal(size=(k, d, 2 * d)) * np.geomspace(0.05, 0.4, k)[:, None, None]
+    theta = rng.normal(size=(k, 8)) @ rng.normal(size=(8, d))
+    y, cov = theta + (roots @ rng.normal(size=(k, 2 * d, 1)))[..., 0], roots @ roots.mT
+    result = fit(y, cov, method="reml")
+    assert result.status == eb.Status.BOUNDARY
+    gamma = np.asarray(result.prior.cov, float)
+    exact, weights = dense(y, cov, gamma), inv(cov + gamma)
+    pulls = np.einsum("iab,ib->ia", weights, exact["e"])
+    slope = pulls.T @ pulls + np.sum(weights @ exact["error"] @ weights - weights, axis=0)
+    white = inv(np.linalg.cholesky(weights.sum(axis=0)))
+    assert np.linalg.eigvalsh(white @ slope @ white.T).max() < 1e-3
+    assert_allclose(white @ slope @ gamma @ inv(white) / k, 0, atol=1e-4)
+    assert_allclose(result.mean, exact["mean"], atol=1e-3)
+
+
 def test_a_singular_estimate_can_turn_beside_one_precise_unit():
     theta, y, cov = simulate(3, [[1, 0], [-1, 0]], n=60)
     y[:, 0], cov[0] = theta[:, 0], 1e-5 * cov[0]

@@ -12,7 +12,16 @@ import numpy as np
 from jax import Array, lax
 
 from jaxeb.core.pytree import Pytree, static
-from jaxeb.numerics.factors import (Covariance, diagonals, gram, inverse_root, narrow_root, product, svd, transform)
+from jaxeb.numerics.factors import (
+    Covariance,
+    diagonals,
+    gram,
+    inverse_root,
+    narrow_root,
+    product,
+    svd,
+    transform,
+)
 from jaxeb.priors.multivariate_normal import Marginal
 
 _FEW_COORDINATES = 20
@@ -169,9 +178,10 @@ class Objective(Pytree):
         form = _sandwich(weights, seen - jnp.where(far, seen, weights) / 2)
         to_mean, from_mean = _sandwich(by_mean, by_mean), _sandwich(by_mean.mT, by_mean.mT)
         drag = _kronecker(by_mean, pulls[..., None])
-        barrier = jnp.diag(2 * self._adjustment / diagonals(root)) if self._adjustment else 0 * root
         in_x = lambda matrix: product(matrix + matrix.mT, root)
-        wall = barrier**2 / (2 * self._adjustment or 1)
+        # The adjustment is a sum of the logarithms of the root's diagonal.
+        inverse = jnp.diag(1 / diagonals(root)) if self._adjustment else jnp.zeros_like(root)
+        barrier, wall = 2 * self._adjustment * inverse, 2 * self._adjustment * inverse**2
 
         def information(move: Array) -> Array:
             tangent = chart.tangent(x, move)
@@ -184,6 +194,7 @@ class Objective(Pytree):
                 change -= from_mean(to_mean(tangent)) / 2
             return jnp.tril(in_x(change) - 2 * product(slope, move) + wall * move)
 
+        # The rough versions keep only the diagonals of the weights.
         own = jnp.abs(diagonals(weights - lent))
         expected = product(own.T, own) * chart.sizes**2
         opening = slope - jnp.diag(2 * diagonals(expected) + diagonals(wall))
@@ -213,7 +224,7 @@ def _sandwich(left: Array, right: Array) -> Callable[[Array], Array]:
 
     def apply(x: Array) -> Array:
         if x.ndim == 2 and len(x) > _FEW_COORDINATES:
-            return product(left.reshape(-1, len(x)).T, product(x, right).reshape(-1, len(x)))
+            return jnp.einsum("ipr,ips->rs", left, product(x, right), precision="highest")
         return product(x.reshape(-1, len(matrix)), matrix).reshape(x.shape)
 
     return apply

@@ -31,6 +31,15 @@ def peak(
     return chart, _stationary(objective, chart, ~skip), converged | skip
 
 
+class _Solve(NamedTuple):
+    step: Array
+    gain: Array
+    residual: Array
+    direction: Array
+    size: Array
+    turns: int
+
+
 def _newton_step(shape: Derivatives, count: Array) -> tuple[Array, Array]:
     """A step uphill, and twice the gain left to be had: `inf` unless the objective is concave.
 
@@ -41,24 +50,23 @@ def _newton_step(shape: Derivatives, count: Array) -> tuple[Array, Array]:
     first = jnp.sum(slope**2 / stiffness)
     enough = first * jnp.clip(first / count, 1e-6, 1e-2)
 
-    def improve(state: tuple[Array, Array, Array, Array, Array, int]) -> Any:
-        step, gain, rest, direction, size, turns = state
-        axis = direction / jnp.sqrt(jnp.sum(direction**2))
-        change, along = shape.information(axis), jnp.sum(rest * axis)
+    def turn(old: _Solve) -> _Solve:
+        axis = old.direction / jnp.sqrt(jnp.sum(old.direction**2))
+        change, along = shape.information(axis), jnp.sum(old.residual * axis)
         curvature = jnp.sum(axis * change)
         firm = jnp.maximum(jnp.abs(curvature), floor)
         # One precise unit makes the chart's scale very fine, and then the way is long and gentle.
         longest = _LONGEST_STEP * jnp.maximum(jnp.sqrt(0.2 / firm), 1) / jnp.max(jnp.abs(axis))
-        step += jnp.clip(along / firm, -longest, longest) * axis
-        gain += jnp.where(curvature < -floor, jnp.inf, along**2 / firm)
-        rest -= along / jnp.where(firm > floor, curvature, floor) * change
-        smaller = jnp.sum(rest**2 / stiffness)
-        direction = rest / stiffness + smaller / size * direction
-        return step, gain, rest, direction, smaller, turns + 1
+        step = old.step + jnp.clip(along / firm, -longest, longest) * axis
+        gain = old.gain + jnp.where(curvature < -floor, jnp.inf, along**2 / firm)
+        residual = old.residual - along / firm * change
+        size = jnp.sum(residual**2 / stiffness)
+        direction = residual / stiffness + size / old.size * old.direction
+        return _Solve(step, gain, residual, direction, size, old.turns + 1)
 
-    state = (0 * slope, 0 * first, slope, slope / stiffness, first, 0)
-    unfinished = lambda s: (s[4] > enough) & (s[5] < _MOST_TURNS)
-    step, gain, *_ = lax.while_loop(unfinished, improve, state)
+    unfinished = lambda s: (s.gain < jnp.inf) & (s.size > enough) & (s.turns < _MOST_TURNS)
+    start = _Solve(jnp.zeros_like(slope), jnp.zeros_like(first), slope, slope / stiffness, first, 0)
+    step, gain, *_ = lax.while_loop(unfinished, turn, start)
 
     # A vanishing direction is always level, so it needs a push where it is a saddle.
     rises, axes = eigh(shape.opening)
@@ -90,7 +98,8 @@ def _climb(objective: Objective, skip: Array) -> tuple[Chart, Array]:
         shape = objective.derivatives(fit, chart, chart.origin, far)
         value = objective.value(fit, chart, chart.origin)
         step, gain = _newton_step(shape, objective.count)
-        new = _Point(chart, value, shape.slope, step, jnp.maximum(gain, far / 10))
+        # Only a true Newton step may end the search.
+        new = _Point(chart, value, shape.slope, step, jnp.where(far, gain + 0.1, gain))
 
         # Near the top, rounding hides the gain in value, and at last the fall in `gain` too.
         near = (old.gain < 4 * eps ** (1 / 3)) & (new.gain < 1)
@@ -119,7 +128,9 @@ def _follow(
         shape = objective.derivatives(regress(x), chart, x)
         return loss(x), -shape.slope / count, jnp.tril(_newton_step(shape, count)[0])
 
-    x, done = follow(lambda x: loss(jnp.tril(x)), survey, chart.origin, optimizer=optimizer, skip=skip)
+    x, done = follow(
+        lambda x: loss(jnp.tril(x)), survey, chart.origin, optimizer=optimizer, skip=skip
+    )
     return objective.chart(regress(jnp.tril(x))), done
 
 

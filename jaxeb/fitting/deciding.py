@@ -127,7 +127,7 @@ def ranks_of(
         middle, rank = below + (equal + 1) / 2, below + 1 + jnp.floor(luck * equal)
         used = number < plan.draws
         after = mean + jnp.where(used, (middle - mean) / (number + 1).astype(dtype), 0)
-        squares += jnp.where(used, (middle - mean) * (middle - after) + (rank - middle) ** 2, 0)
+        squares += jnp.where(used, (middle - mean) * (middle - after) + (equal**2 - 1) / 12, 0)
         ends = keep_smallest(ends, jnp.where(number < counted, jnp.stack([rank, -rank]), jnp.inf))
         return (number + 1, after, squares, ends), None
 

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+_FEWEST_COUNTED = 500
 _IN_BOUNDS: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
 
 
@@ -40,11 +41,15 @@ def below_and_equal(values: Array, slack: Array) -> tuple[Array, Array]:
     """
     bits = lax.bitcast_convert_type(jnp.abs(values), _integer_like(values.dtype))
     keys = jnp.where(values < 0, -bits, bits)
+    if len(keys) < _FEWEST_COUNTED:
+        return _by_sorting(keys, slack)
     return lax.platform_dependent(keys, slack, cpu=_by_counting, default=_by_sorting)
 
 
 def _by_sorting(keys: Array, slack: Array) -> tuple[Array, Array]:
-    below, through = jnp.searchsorted(lax.sort(keys), jnp.stack([keys, keys + 1]))
+    # Integers alone sort four times as fast as floats that carry their places.
+    ordered = lax.sort(keys, is_stable=False)
+    below, through = jnp.searchsorted(ordered, jnp.stack([keys, keys + 1]))
     return below, through - below
 
 

@@ -53,32 +53,36 @@ def log_gamma(key: Array, shape: Array) -> Array:
     """
     draw_key, power_key = jax.random.split(key)
     larger = shape + 1
-    z = _marsaglia_tsang(draw_key, lax.stop_gradient(larger))
-    # As the shape moves, a draw keeps the probability of its nearer tail.
-    tail = lambda z, given: tail_and_density(z, given[0], None, given[1])[0]
-    z = implicit_root(tail, z, (larger, jnp.where(z < 0, -1, 1)), jnp.isfinite(z))
+    score = _marsaglia_tsang(draw_key, lax.stop_gradient(larger))
+    # As the shape moves, a draw keeps the probability of its nearer tail. At large shapes that
+    # moves the score by less than the rounding in the tail's derivative.
+    tail = lambda x, given: tail_and_density(_at_score(x, given[0]), given[0], None, given[1])[0]
+    moves = larger < jnp.finfo(shape.dtype).eps ** (-2 / 3)
+    score = implicit_root(tail, score, (larger, jnp.where(score < 0, -1, 1)), moves)
     power = jax.random.exponential(power_key, shape.shape, shape.dtype)
-    return z + jnp.log1p(1 / shape) - power / shape
+    return _at_score(score, larger) + jnp.log1p(1 / shape) - power / shape
+
+
+def _at_score(score: Array, shape: Array) -> Array:
+    """log(x/shape), for the x whose cube root has this nearly normal score."""
+    return jnp.log1p(-1 / (3 * shape)) + 3 * jnp.log1p(score / jnp.sqrt(9 * shape - 3))
 
 
 def _marsaglia_tsang(key: Array, shape: Array) -> Array:
-    """Marsaglia and Tsang's (2000) rejection sampler, for shapes of 1 or more, on a whole array."""
-    d = shape - 1 / 3
+    """Scores from Marsaglia and Tsang's (2000) rejection sampler, for shapes of 1 or more."""
 
     def propose(state: tuple[Array, int]) -> tuple[Array, int]:
         kept, count = state
         normal_key, uniform_key = jax.random.split(jax.random.fold_in(key, count))
-        t = jax.random.normal(normal_key, d.shape, d.dtype) / jnp.sqrt(9 * d)
-        log = jnp.log1p(t)
+        score = jax.random.normal(normal_key, shape.shape, shape.dtype)
+        t = score / jnp.sqrt(9 * shape - 3)
         # What is left of log(1 + t) after three terms of its series.
         series = -(t**4) * polynomial([1 / n for n in range(4, 12)], -t)
-        rest = jnp.where(jnp.abs(t) < 0.05, series, log - t + t**2 / 2 - t**3 / 3)
-        chance = jnp.exp(3 * d * rest)
+        rest = jnp.where(jnp.abs(t) < 0.05, series, jnp.log1p(t) - t + t**2 / 2 - t**3 / 3)
+        level = jax.random.uniform(uniform_key, shape.shape, shape.dtype)
         # A shape that is not a number is never refused, so the loop ends.
-        refused = (t <= -1) | (jax.random.uniform(uniform_key, d.shape, d.dtype) >= chance)
-        new = jnp.where(refused, -jnp.inf, jnp.nan_to_num(log))
-        return jnp.where(kept > -jnp.inf, kept, new), count + 1
+        refused = (t <= -1) | (level >= jnp.exp((3 * shape - 1) * rest))
+        return jnp.where((kept > -jnp.inf) | refused, kept, score), count + 1
 
-    start = (jnp.full_like(d, -jnp.inf), 0)
-    log, _ = lax.while_loop(lambda s: jnp.min(s[0], initial=0) == -jnp.inf, propose, start)
-    return jnp.log1p(-1 / (3 * shape)) + 3 * log
+    start = (jnp.full_like(shape, -jnp.inf), 0)
+    return lax.while_loop(lambda s: jnp.min(s[0], initial=0) == -jnp.inf, propose, start)[0]
