@@ -14,6 +14,7 @@ _MOST_CANCELLATION = 8  # the factor by which a whitener's last pass may magnify
 _MOST_PASSES = 8
 
 
+@jax.jit  # so that each shape is traced once
 def product(a: Array, b: Array) -> Array:
     """`a @ b` for stacks of matrices, at full precision."""
     # Written as a broadcast and a sum, jaxlib 0.10 compiles this to wrong answers in a batch.
@@ -108,6 +109,7 @@ class Covariance(NamedTuple):
 
 
 @jax.custom_jvp
+@jax.jit
 def whitener(matrix: Array, root: Array) -> tuple[Array, Array]:
     """F with FᵀF = matrix⁻¹, and the log determinant, where matrix = root · rootᵀ.
 
