@@ -14,6 +14,7 @@ _MOST_CANCELLATION = 8  # the factor by which a whitener's last pass may magnify
 _MOST_PASSES = 8
 
 
+@jax.custom_jvp
 @jax.jit  # so that each shape is traced once
 def product(a: Array, b: Array) -> Array:
     """`a @ b` for stacks of matrices, at full precision."""
@@ -22,6 +23,13 @@ def product(a: Array, b: Array) -> Array:
         return jnp.matmul(a, b, precision="highest")
     terms = [a[..., j, None] * b[..., None, j, :] for j in range(a.shape[-1])]
     return sum(terms[1:], terms[0])
+
+
+# One operation compiles faster than the derivatives of every term.
+product.defjvps(
+    lambda change, _, a, b: jnp.matmul(change, b, precision="highest"),
+    lambda change, _, a, b: jnp.matmul(a, change, precision="highest"),
+)
 
 
 def diagonals(matrices: Array) -> Array:
