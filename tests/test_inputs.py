@@ -85,7 +85,7 @@ def test_an_unobserved_unit_changes_nothing():
         assert_allclose(result.sd, np.append(base.sd, new.sd), rtol=1e-4)
         assert_allclose(result.log_marginal, base.log_marginal, rtol=1e-6)
     lost = eb.fit(data, PRIOR, covariates=changed(X, 7, np.nan))
-    assert_allclose(lost.sd, np.append(base.sd, np.inf), rtol=1e-4)
+    assert_allclose(lost.sd, [*base.sd, np.inf], rtol=1e-4)
 
 
 def test_an_offset_shifts_the_centres():

@@ -7,7 +7,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-_FEWEST_COUNTED = 500
 _IN_BOUNDS: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
 
 
@@ -38,23 +37,10 @@ def below_and_equal(values: Array, slack: Array) -> tuple[Array, Array]:
     """For each value, how many are below it, and how many equal it, itself included.
 
     A run of neighbours may count as equal if it is no longer than the `slack` of any of them.
+    XLA's CPU sort is slow, so this deals each run of values into as many cells, and repeats.
     """
     bits = lax.bitcast_convert_type(jnp.abs(values), _integer_like(values.dtype))
     keys = jnp.where(values < 0, -bits, bits)
-    if len(keys) < _FEWEST_COUNTED:
-        return _by_sorting(keys, slack)
-    return lax.platform_dependent(keys, slack, cpu=_by_counting, default=_by_sorting)
-
-
-def _by_sorting(keys: Array, slack: Array) -> tuple[Array, Array]:
-    # Integers alone sort four times as fast as floats that carry their places.
-    ordered = lax.sort(keys, is_stable=False)
-    below, through = jnp.searchsorted(ordered, jnp.stack([keys, keys + 1]))
-    return below, through - below
-
-
-def _by_counting(keys: Array, slack: Array) -> tuple[Array, Array]:
-    """XLA's CPU sort is slow. This deals each run of keys into as many cells, and repeats."""
     blank = jnp.zeros(len(keys), jnp.int32)
     read = lambda table, places: table.at[places].get(**_IN_BOUNDS)
     distance = lambda a, b: (b - a).view(f"uint{8 * keys.itemsize}").astype(slack.dtype)
