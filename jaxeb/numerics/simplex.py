@@ -12,9 +12,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxeb.numerics import quadratic
-from jaxeb.numerics.blocks import split
 from jaxeb.numerics.loops import select
-from jaxeb.numerics.tables import Likelihoods, contract
+from jaxeb.numerics.tables import Likelihoods, contract, in_blocks
 
 _MAX_PASSES = 300
 _WORKING_SET = 32
@@ -52,7 +51,7 @@ class _Problem:
     ) -> None:
         total = jnp.sum(counts) + (0 if pseudo is None else pseudo)
         self.size, self.strength = size, None if pseudo is None else pseudo / (size * total)
-        self.share = split(counts / jnp.maximum(total, 1), size, pad_with_zeros=True)
+        self.share = in_blocks(counts / jnp.maximum(total, 1), size, pad_with_zeros=True)
         self.floor = 0.5 / jnp.maximum(total, 1)
         self.eps = jnp.finfo(counts.dtype).eps
         self.table, self.items, self.last = (

@@ -12,6 +12,11 @@ from jaxeb.numerics.blocks import split
 _STORED_BYTES = 2**30  # a larger table is recomputed on every pass
 
 
+def in_blocks(items: Any, size: int, pad_with_zeros: bool = False) -> Any:
+    """`split`, never into long blocks: some CPU products add their float32 terms one by one."""
+    return split(items, max(size, 32), pad_with_zeros)
+
+
 def contract(table: Array, vector: Array, axis: int) -> Array:
     """The sum of table × vector along one axis.
 
@@ -33,7 +38,7 @@ class Likelihoods:
     """
 
     def __init__(self, log_table: Callable[[Any], Array], items: Any, size: int) -> None:
-        self._log_table, self._blocks, self._stored = log_table, split(items, size), False
+        self._log_table, self._blocks, self._stored = log_table, in_blocks(items, size), False
         self._count = len(jax.tree.leaves(self._blocks)[0])
         block = jax.eval_shape(self.of, jax.tree.map(lambda x: x[0], self._blocks))
         if self._count * block.size * block.dtype.itemsize <= _STORED_BYTES:
