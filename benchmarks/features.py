@@ -18,6 +18,7 @@ class Feature(NamedTuple):
     Attributes:
         gap: The typical difference allowed between their first results, as a share of its sd.
             It is large where the baseline does an easier job, such as a plug-in fit.
+        largest: The most units that it takes.
         table: Whether `call` takes `fit=`, and so has a long-table form.
     """
 
@@ -28,6 +29,7 @@ class Feature(NamedTuple):
     covariates: bool = False
     table: bool = False
     differentiable: bool = True
+    largest: float = np.inf
 
 
 def normal(rng, shape):
@@ -192,6 +194,8 @@ FEATURES = {
         covariates=True,
     ),
     "species": Feature(species, lambda f, _, x: eb.unseen_species(f, 0.5), baselines.good_toulmin),
-    "sure": rule(lambda data: eb.sure(eb.james_stein, data), stein_sure, equal_normal),
+    "sure": rule(
+        lambda data: eb.sure(eb.james_stein, data), stein_sure, equal_normal, largest=10**5
+    ),
     "evaluate": Feature(equal_normal, stein_risk, numpy_stein_risk, 0.5),
 }

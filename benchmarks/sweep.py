@@ -93,7 +93,7 @@ def run_cell(cell, peers, timing_lock):
     *shape, q = SIZES.get(size) or map(int, size.split("x"))
     x = rng.normal(size=(*shape, q)) if q and feature.covariates else None
     inputs = jax.tree.map(lambda x: x.astype(precision), (*feature.simulate(rng, shape), x))
-    if (job := job_for(feature, call, inputs)) is None:
+    if shape[1] > feature.largest or (job := job_for(feature, call, inputs)) is None:
         return None
     device = jax.devices()[0]
     before, start = peak_bytes(device), time.perf_counter()

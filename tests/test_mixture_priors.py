@@ -331,3 +331,13 @@ def test_an_estimated_mean_does_not_make_discoveries_of_null_effects():
 def test_bad_input(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_a_log_spline_converges_when_its_outliers_are_very_unlikely():
+    rng = np.random.default_rng(0)
+    y = np.r_[rng.normal(0, 1.5, 100_000), -35, -20, 40]
+    prior = eb.LogSplinePrior(support=np.linspace(-40, 40, 81), bandwidth=0.5)
+    result = eb.fit(eb.Normal(y, se=1.0), prior)
+    assert result.status == eb.Status.OK
+    assert np.min(result.prior.proportions()) < 1e-20  # its square is past float32's range
+    assert_allclose(result.mean[-2], -20, atol=1)

@@ -10,11 +10,11 @@ import optax
 from jax import Array, lax
 
 from jaxeb.fitting.mixture_objective import Objective, location_derivatives
-from jaxeb.numerics.blocks import split
 from jaxeb.numerics.climb import climb
 from jaxeb.numerics.roots import Bracket, safeguard
 from jaxeb.numerics.simplex import mixture_weights
-from jaxeb.numerics.tables import Likelihoods, contract
+from jaxeb.numerics.special import logarithm
+from jaxeb.numerics.tables import Likelihoods, contract, in_blocks
 from jaxeb.priors.grids import Rough
 from jaxeb.priors.log_spline import LogSplinePrior
 from jaxeb.priors.mixture import FreeWeights, MixturePrior
@@ -113,13 +113,13 @@ def _log_spline(prior: LogSplinePrior, objective: Objective, optimizer: Optimize
     coordinates, units = objective.coordinates, objective.units
     kernels, dtype = prior.kernels(coordinates.unit), units.data.dtype
     table = Likelihoods(lambda block: kernels.table(block).log_likelihood, units, prior.size)
-    used = split(units.data.observed.astype(dtype), prior.size, pad_with_zeros=True)
+    used = in_blocks(units.data.observed.astype(dtype), prior.size, pad_with_zeros=True)
 
     def log_likelihood(x: Array) -> Array:
         """The objective's, less a constant, from a table that is worked out once."""
         weights = coordinates.filled(x).proportions()
         term = lambda rows, used: (
-            jnp.sum(jnp.log(jnp.where(used > 0, contract(rows, weights, 0), 1))),
+            jnp.sum(logarithm(jnp.where(used > 0, contract(rows, weights, 0), 1))),
             None,
         )
         return table.scan(term, used)[0] / objective.count

@@ -55,6 +55,15 @@ reciprocal.defjvps(lambda dx, _, x: -reciprocal(x) * (reciprocal(x) * dx))
 
 
 @jax.custom_jvp
+def logarithm(x: Array) -> Array:
+    """log x, whose derivatives are as safe as those of `reciprocal`."""
+    return jnp.log(x)
+
+
+logarithm.defjvps(lambda dx, _, x: dx * reciprocal(x))
+
+
+@jax.custom_jvp
 def shares(a: Array, b: Array) -> tuple[Array, Array]:
     """a/(a + b) and b/(a + b), each to full relative accuracy. a may be `inf`."""
     inverse = 1 / (a + b)

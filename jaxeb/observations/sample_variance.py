@@ -2,13 +2,13 @@
 
 from typing import ClassVar
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxeb.core.arrays import ArrayLike
 from jaxeb.core.checks import Check
 from jaxeb.numerics import incomplete
+from jaxeb.numerics.sampling import log_gamma
 from jaxeb.observations.base import Observation
 from jaxeb.posteriors.base import Distribution
 from jaxeb.posteriors.gamma_beta import LinkedShapes, Unlinked
@@ -75,7 +75,7 @@ class SampleVariance(Observation):
 
     def sample(self, key: Array, theta: Array) -> Array:
         shape = jnp.where(self.observed, self.df, 1) / 2
-        return theta * jax.random.gamma(key, shape, dtype=self.dtype) / shape
+        return theta * jnp.exp(log_gamma(key, shape))
 
     def raw_distribution(self) -> Distribution:
         """The chi-square interval."""

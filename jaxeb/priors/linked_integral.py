@@ -60,8 +60,7 @@ def _rule(
     if log_odds is not None:
         # The skewness is about the size of the effects. It counts double where the prior is too
         # narrow to hide it, and an unlikely spread's errors count for less.
-        skew = jnp.max(largest if len(sd) < 3 else jnp.sqrt(sd * largest))
-        odds = jnp.exp(jnp.minimum(log_odds, 0))
+        skew, odds = jnp.max(largest), jnp.exp(jnp.minimum(log_odds, 0))
         skew *= 1 + skew**2 / (skew**2 + width**2)
         effort = jnp.where((skew < 2) & (skew**4 * odds < 0.012), 2, effort)
         effort = jnp.where((skew < 2) & (skew**2 * odds < 0.004) | (odds < 1e-5), 1, effort)

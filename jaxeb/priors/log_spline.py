@@ -121,7 +121,8 @@ class LogSplinePrior(OnGrid):
         return super().for_users()._replace(_basis=None)
 
     def proportions(self) -> Array:
-        return _weights(self.given["support"], self.given["spline_coef"], self._basis)
+        # Far from a million units the spline can underflow, which would strand an outlier.
+        return _weights(self.given["support"], self.given["spline_coef"], self._basis) + 1e-30
 
     def log_hyperprior(self, unit: Array, unknown: tuple[str, ...], method: str) -> Array:
         return -self.penalty * safe_sqrt(jnp.sum(self.given["spline_coef"] ** 2))

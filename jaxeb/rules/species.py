@@ -2,17 +2,15 @@
 
 import math
 import warnings
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-import scipy.special
 from jax import Array, lax
 
 from jaxeb.core.arrays import ArrayLike, as_float, float_type, is_traced
 from jaxeb.core.batching import over_datasets
 from jaxeb.core.checks import Check, passes, require
-from jaxeb.numerics.loops import select
 from jaxeb.numerics.special import safe_sqrt
 
 _TERMS = 32  # past t = 1 the series is cut within this many
@@ -22,7 +20,6 @@ _LARGEST_T = 1e6  # the curve has levelled off long before
 _GRID = np.concatenate(
     [np.arange(257) / 256, 1 + np.geomspace(2**-14, 2**5, 19 * 16 + 1), 2.0 ** np.arange(6, 21)]
 ).astype(np.float32)
-_BINOMIALS = scipy.special.comb(*np.ogrid[: _TERMS + 1, : _TERMS + 1])
 
 
 class Species(NamedTuple):
@@ -130,29 +127,19 @@ def _series(frequencies: Array, t: Array) -> tuple[Array, Array, Array]:
     cut = jnp.clip(jnp.ceil(logs / math.log(9)), 1, _TERMS).astype(jnp.int32)
 
     # tʲ P(L ≥ j) = (tq)ʲ Σᵢ C(cut, i) qⁱ⁻ʲ (1 − q)^(cut − i) over i ≥ j, which never overflows.
-    q, order = 2 / (past + 2), np.arange(1, _TERMS + 1)[:, None]
-    terms = jnp.asarray(_BINOMIALS, dtype)[cut].T[1:] * (1 - q) ** jnp.maximum(
-        cut - order, 0
-    ).astype(dtype)
-    horner = lambda total, term: (term + q * total,) * 2
-    tails = lax.scan(horner, jnp.zeros_like(q), terms, reverse=True)[1]
-    damped = tails * (past * q) ** order.astype(dtype)
+    q, last = 2 / (past + 2), cut.astype(dtype)
+    ratio = jnp.where(smoothed, past * q, t)
 
-    power = np.arange(len(frequencies), dtype=dtype)[:, None]
-    within = jnp.where(smoothed, 1, t)
-    plain = within * jnp.where(
-        power == 0, 1, jnp.where(power == 1, within, within ** np.maximum(power, 2))
-    )
-    signed = (frequencies * (1 - 2 * (power[:, 0] % 2)))[:, None]
+    def horner(state: tuple[Array, ...], row: tuple[Array, Array]) -> Any:
+        (term, tail, estimate, variance), (j, frequency) = state, row
+        term = jnp.where(j == last, 1, term * (1 - q) * (j + 1) / jnp.maximum(last - j, 1))
+        tail = jnp.where(smoothed, term + q * tail, 1)
+        estimate = ratio * (frequency * tail - estimate)
+        return (term, tail, estimate, ratio**2 * (frequency * tail**2 + variance)), None
 
-    def sums(sizes: Array) -> tuple[Array, Array]:
-        rows = min(len(sizes), len(signed))
-        parts = signed[:rows] * sizes[:rows]
-        return jnp.sum(parts, axis=0), jnp.sum(
-            parts * sizes[:rows] * (1 - 2 * (power[:rows] % 2)), axis=0
-        )
-
-    estimate, variance = select(smoothed, sums(damped), sums(plain))
+    padded = jnp.pad(frequencies, (0, max(_TERMS - len(frequencies), 0)))
+    rows = jnp.arange(1, len(padded) + 1, dtype=dtype), padded
+    *_, estimate, variance = lax.scan(horner, (jnp.zeros_like(t),) * 4, rows, reverse=True)[0]
     most = t * frequencies[0]
     estimate = jnp.where(estimate < 0, 0, jnp.where(estimate > most, most, estimate))
     return estimate, safe_sqrt(variance), jnp.where(smoothed, cut, 0)
