@@ -14,6 +14,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import stats
 
 import jaxeb as eb
+from jaxeb.core.batching import block_elements
 from jaxeb.evaluation import streaming
 from jaxeb.evaluation.tally import Tally
 
@@ -201,7 +202,7 @@ def test_memory_does_not_grow_with_replicates_even_for_a_gradient():
         risk = lambda weight: run(Partial(scaled, weight), replicates=replicates).total_risk
         return jax.jit(jax.grad(risk)).lower(0.5).compile().memory_analysis().temp_size_in_bytes
 
-    assert memory(10**9) < 4e6  # the draws themselves would take 24 GB
+    assert memory(10**9) < 120 * block_elements()  # the draws themselves would take 24 GB
 
 
 def test_optax_finds_the_bayes_rule_through_a_closure():

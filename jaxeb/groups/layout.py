@@ -12,14 +12,13 @@ import jax
 import numpy as np
 from tqdm import tqdm
 
-from jaxeb.core.batching import block_elements
 from jaxeb.core.threads import aligned_empty
 from jaxeb.groups.labels import Grouping
 from jaxeb.priors.regression import Units
 
 Tree = TypeVar("Tree")
 
-_BLOCKS_PER_TILE = 4
+_LARGEST_TILE = 2**17  # cells
 _SMALLEST_TILE = 256  # cells
 _FEW_GROUPS, _WIDTH_FOR_FEW, _NARROWEST = 1024, 32, 4
 # One more shape must save this many cells, and this many more for each row of the table.
@@ -90,7 +89,7 @@ def plan(grouping: Grouping, groups: np.ndarray, tallest: int = sys.maxsize) -> 
     for power in _powers(np.bincount(powers), _SHAPE_COST + _SHAPE_COST_PER_ROW * sizes.sum()):
         members, width = groups[(powers > below) & (powers <= power)], 2**power
         height = max(1 << (len(members) - 1).bit_length(), _SMALLEST_TILE // width)
-        height = min(height, tallest, max(_BLOCKS_PER_TILE * block_elements() // width, 1))
+        height = min(height, tallest, max(_LARGEST_TILE // width, 1))
         tiles += [
             Tile(grouping, members[i : i + height], height, width)
             for i in range(0, len(members), height)
