@@ -221,7 +221,7 @@ def test_unconverged_groups_are_named():
 
 def test_many_tiles_against_a_closed_form(monkeypatch):
     """With equal standard errors, REML's total variance is the sample variance."""
-    monkeypatch.setattr(layout, "block_elements", lambda: 64)
+    monkeypatch.setattr(layout, "_LARGEST_TILE", 256)
     monkeypatch.setattr(layout, "_SHAPE_COST", 0)
     rng = np.random.default_rng(2)
     groups = rng.permutation(np.repeat(np.arange(60), [*rng.integers(3, 33, 59), 300]))

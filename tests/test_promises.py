@@ -66,8 +66,11 @@ def test_float32_calls_agree_and_isolate_a_bad_dataset(feature):
 def test_float64_derivatives_match_finite_differences(feature):
     *inputs, where = arguments(feature, "float64")
     rng = np.random.default_rng(0)
-    single = flat(feature.function(*arguments(feature, "float32")))
-    assert single.dtype == "float32", "x64 must not widen float32 input"
+    narrow = arguments(feature, "float32")
+    traced = jax.eval_shape(lambda *inputs: flat(feature.function(*inputs)), *narrow)
+    assert traced.dtype == "float32", "x64 must not widen float32 input"
+    with jax.enable_x64(False):  # the float32 test has compiled this
+        single = flat(feature.function(*narrow))
     weights = rng.normal(size=single.shape) / (1 + np.abs(single))
 
     def objective(inputs):

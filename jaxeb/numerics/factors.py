@@ -1,12 +1,13 @@
 """Covariance matrices by their roots, which keep twice as many digits of a small eigenvalue."""
 
+from functools import partial
 from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.custom_batching import sequential_vmap
 
+from jaxeb.numerics.blocks import one_at_a_time
 from jaxeb.numerics.special import safe_sqrt
 
 _SMALL = 4  # coordinates; up to here, library calls cost more than the arithmetic
@@ -49,11 +50,11 @@ def transform(matrices: Array, vectors: Array) -> Array:
     return product(matrices, vectors[..., None])[..., 0]
 
 
-# jaxlib's batched LAPACK kernels can deadlock when two run at once. These take a matrix at a time,
-# and have no derivatives.
-eigh = sequential_vmap(lambda matrix: jnp.linalg.eigh(matrix))
-svd = sequential_vmap(lambda matrix: jnp.linalg.svd(matrix))
-narrow_root = sequential_vmap(lambda rows: jnp.linalg.qr(rows, "r").T)
+# jaxlib's batched LAPACK kernels can deadlock when two run at once, so on a CPU these take a matrix
+# at a time. They have no derivatives.
+eigh = partial(one_at_a_time, lambda matrix: jnp.linalg.eigh(matrix))
+svd = partial(one_at_a_time, lambda matrix: jnp.linalg.svd(matrix))
+narrow_root = partial(one_at_a_time, lambda rows: jnp.linalg.qr(rows, "r").T)
 
 
 def inverse_root(matrices: Array) -> Array:
