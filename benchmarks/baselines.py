@@ -204,6 +204,11 @@ def strawderman(y, se, x):
     return y * (1 - 2 * (k - 2) * baranchik_r(s, k) / s)
 
 
+def implied_variance(y, se, x):
+    s, k = _squares(y)[..., 0], y.shape[-1]
+    return s / (2 * (k - 2) * baranchik_r(s, k)) - 1
+
+
 def compound_sign(y, se, x):
     v = se * se
     mean = np.clip(_least_squares(y, 1 / v, None)[0], -0.999, 0.999)
@@ -246,6 +251,10 @@ def lindsey(y, se=None, x=None, degree=5, bins=60):
 def good_toulmin(frequencies, other, x):
     terms = (-0.5) ** np.arange(1, frequencies.shape[-1] + 1, dtype=frequencies.dtype)
     return -frequencies @ terms, np.sqrt(frequencies @ terms**2)
+
+
+def missing_mass(frequencies, other, x):
+    return frequencies[..., 0] / (frequencies @ np.arange(1, frequencies.shape[-1] + 1, dtype="f4"))
 
 
 def discoveries(y, se, x):

@@ -77,6 +77,14 @@ class LaplacePrior(eb.Prior):
         return jax.scipy.stats.laplace.logpdf(theta, 0, self.scale)
 
 
+class OwnNormal(eb.Observation):
+    y: jax.Array
+    se: jax.Array
+
+    def log_density(self, theta):
+        return jax.scipy.stats.norm.logpdf(self.y, theta, self.se)
+
+
 OBSERVE = {
     normal: lambda y, se: eb.Normal(y, se=se),
     equal_normal: lambda y, se: eb.Normal(y, se=se),
@@ -101,8 +109,23 @@ def rule(function, baseline, simulate=normal, gap=0.01, **options):
     return Feature(simulate, call, baseline, gap, **options)
 
 
+def member(function):
+    """A REML fit and one of its members, against the baseline's fit alone."""
+    return fitted(
+        normal, NORMAL, "reml", baselines.reml, 0.01, lambda fit: (fit.mean, function(fit))
+    )
+
+
 def with_intervals(fit):
     return fit.mean, fit.interval()
+
+
+def half(s):
+    return 0.5
+
+
+def normal_base(x):
+    return -(x**2) / 2
 
 
 def stein_risk(theta, se, x):
@@ -127,6 +150,17 @@ FEATURES = {
     "reml": fitted(normal, NORMAL, "reml", baselines.reml, 0.01),
     "normal": fitted(normal, NORMAL, None, baselines.reml, 0.4),
     "normal-intervals": fitted(normal, NORMAL, None, baselines.reml, 0.4, with_intervals),
+    **{name: fitted(normal, NORMAL, name, baselines.reml, 0.4) for name in ("adm", "pm", "dl")},
+    "tails": member(lambda fit: fit.sf(0.0)),
+    "sample": member(lambda fit: fit.sample(KEY, 10)),
+    "hyperparameters": member(lambda fit: fit.hyperparameters()),
+    "predict": rule(lambda data: eb.fit(data, NORMAL, method="reml").predict(data), baselines.reml),
+    "own-likelihood": Feature(
+        normal,
+        lambda y, se, x: eb.fit(OwnNormal(y, se=se), NORMAL, method="ml"),
+        baselines.reml,
+        0.4,
+    ),
     "poisson-ml": fitted(counts, GAMMA, "ml", baselines.negative_binomial, 0.01),
     "poisson": fitted(counts, GAMMA, None, baselines.negative_binomial, 0.2),
     "poisson-intervals": fitted(
@@ -170,10 +204,19 @@ FEATURES = {
     "james-stein": rule(eb.james_stein, baselines.james_stein),
     "hudson-berger": rule(eb.hudson_berger, baselines.hudson_berger),
     "morris-minimax": rule(eb.morris_minimax, baselines.morris_minimax),
+    "baranchik": rule(lambda data: eb.baranchik(data, half), baselines.james_stein, gap=0.2),
+    "implied-variance": rule(eb.implied_variance, baselines.implied_variance, equal_normal),
     "strawderman": rule(eb.strawderman, baselines.strawderman),
     "compound-sign": rule(eb.compound_sign, baselines.compound_sign, differentiable=False),
     "robbins": rule(eb.robbins, baselines.robbins, equal_counts, 1.0, differentiable=False),
     "tweedie": rule(eb.tweedie, baselines.lindsey, equal_normal, 0.7),
+    "tweedie-natural": Feature(
+        equal_normal,
+        lambda y, se, x: eb.tweedie_natural(y, log_base=normal_base),
+        baselines.lindsey,
+        0.7,
+    ),
+    "missing-mass": Feature(species, lambda f, _, x: eb.missing_mass(f), baselines.missing_mass),
     "baranchik-r": Feature(
         variances,
         lambda s2, df, x: eb.baranchik_r(10 * s2, df),

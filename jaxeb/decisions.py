@@ -15,7 +15,7 @@ _NO_DERIVATIVE = "Ranks move in steps, so their draws have no derivative. Differ
 
 
 @functools.singledispatch
-def discoveries(fit: Fit, *, level: ArrayLike = 0.05, threshold: ArrayLike = 0.0) -> Array:
+def discoveries(fit: Fit, /, *, level: ArrayLike = 0.05, threshold: ArrayLike = 0.0) -> Array:
     """Call as many units as possible above or below a threshold, with few of the calls wrong.
 
     Units are called in order of certainty, for as long as the expected share of wrong calls in
@@ -50,6 +50,7 @@ def discoveries(fit: Fit, *, level: ArrayLike = 0.05, threshold: ArrayLike = 0.0
 @functools.singledispatch
 def ranks(
     fit: Fit,
+    /,
     key: Array,
     *,
     level: ArrayLike = 0.95,
@@ -90,6 +91,7 @@ def ranks(
 @functools.singledispatch
 def total(
     fit: Fit,
+    /,
     key: Array,
     *,
     weights: ArrayLike = 1.0,

@@ -284,3 +284,9 @@ def test_moments_with_a_given_scale_are_consistent():
     s2 = rng.chisquare(6, 50_000) / 6 / rng.chisquare(1, 50_000)
     result = eb.fit(eb.SampleVariance(s2, df=6), eb.InverseGammaPrior(scale=1.0), method="moments")
     assert_allclose(result.prior.dispersion, 1, rtol=0.03)
+
+
+def test_complete_pooling_of_huge_overdispersed_counts():
+    counts = np.round(1e7 * np.random.default_rng(0).gamma(4, 0.25, 6))
+    result = eb.fit(eb.Poisson(counts, exposure=np.ones(6)), eb.GammaPrior(dispersion=0.0))
+    assert_allclose(result.sd, counts.sum() ** 0.5 / 6, rtol=1e-3)

@@ -246,3 +246,9 @@ def test_a_log_spline_knows_a_total_no_better_than_the_data_do():
 def test_bad_input(call, message):
     with pytest.raises(ValueError, match=message):
         call(spiked(np.zeros(40)))
+
+
+def test_a_total_ignores_an_overflowing_draw_with_no_weight():
+    data = eb.SampleVariance([100.0, 200.0, 1.0], df=10, where=[True, True, False])
+    fit = eb.fit(data, eb.InverseGammaPrior(scale=100.0, dispersion=20.0))
+    assert np.isfinite(eb.total(fit, KEY, weights=[1.0, 1.0, 0.0])).all()

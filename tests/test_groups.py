@@ -408,3 +408,11 @@ def test_bad_arguments():
         eb.fit_groups(data, prior, labels, method="mle")
     with pytest.raises(ValueError, match="runs on the host"):
         jax.jit(lambda data: eb.fit_groups(data, prior, labels).mean)(data)
+
+
+def test_a_groups_own_fit_remembers_the_covariates_names():
+    frame = pd.DataFrame({"a": [0.0, 1, 2, 3], "b": [1.0, 0, 0, 1]})
+    prior = eb.NormalPrior(mean=0.0, variance=1.0, coef=[1.0, 2.0])
+    fit = eb.fit_groups(eb.Normal([1, 2, 3, 4], se=1), prior, list("xxyy"), covariates=frame)
+    with pytest.raises(ValueError, match="column"):
+        fit["x"].predict(covariates=frame[["b", "a"]])

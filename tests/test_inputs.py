@@ -200,3 +200,20 @@ def test_programs_that_call_lapack_are_not_run_side_by_side():
     assert_allclose(np.abs(r), np.abs(np.linalg.qr(matrices, "r")), atol=1e-3)
     assert threads._factorises(jax.make_jaxpr(jax.jit(_triangular_factor))(matrices).jaxpr)
     assert not threads._factorises(jax.make_jaxpr(jax.jit(jnp.sin))(matrices).jaxpr)
+
+
+@pytest.mark.usefixtures("x64")
+@pytest.mark.parametrize(("method", "order"), [("bayes", 1), ("ml", 2)])
+def test_derivatives_hold_in_blocks_with_datasets_innermost(method, order, monkeypatch):
+    monkeypatch.setitem(batching._BLOCK_ELEMENTS, batching._device(), 2 * 8 * 40)
+    rng = np.random.default_rng(0)
+    y, direction, weights = rng.normal(0, 3, (3, 71, 8))
+
+    def lower_order(y):
+        loss = lambda y: jnp.sum(weights * eb.fit(eb.Normal(y, se=1.0), prior, method=method).sd)
+        return loss(y) if order == 1 else jnp.sum(jax.grad(loss)(y) * weights)
+
+    prior, step = eb.NormalPrior(), 1e-5
+    both = jax.jit(jax.value_and_grad(lower_order))
+    change = (both(y + step * direction)[0] - both(y - step * direction)[0]) / (2 * step)
+    assert_allclose(np.sum(both(y)[1] * direction), change, rtol=1e-5)

@@ -163,7 +163,8 @@ def total_of(
     def one_round(keys: Array) -> Array:
         """Summing errors, and not θ, keeps float32's digits. A unit with no posterior draws NaN."""
         theta = dataset.draws(keys)
-        return jnp.sum(weights * jnp.where(jnp.isnan(theta), 0, theta - mean), axis=1) / size
+        ignored = jnp.isnan(theta) | ((weights == 0) & jnp.isinf(theta))
+        return jnp.sum(weights * jnp.where(ignored, 0, theta - mean), axis=1) / size
 
     errors = lax.map(jax.checkpoint(one_round), plan.keys(draw_key))
     errors = errors.reshape(-1, *size.shape)[: plan.draws]

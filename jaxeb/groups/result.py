@@ -207,7 +207,8 @@ class GroupedFit(Mapping[Any, Fit]):
         fit = pick(self._fits[layout.tile_of[group]], layout.line_of[group])
         rows = layout.grouping.rows([group])
         mean, sd = pick((fit.mean, fit.sd), slice(len(rows)))
-        return jax.device_put(fit._replace(mean=mean, sd=sd, _units=pick(self._rows, rows)))
+        fit = jax.device_put(fit._replace(mean=mean, sd=sd, _units=pick(self._rows, rows)))
+        return fit._replace(_units=fit._units._replace(names=self._rows.names))
 
     def __contains__(self, label: Any) -> bool:
         return self._index.find(label) is not None

@@ -18,9 +18,7 @@ def matmul(a: Array, b: Array) -> Array:
 
 
 def inner_products(rows: Array, others: Array) -> Array:
-    """The inner product of each row with `others`, or with each row of `others`."""
-    if others.ndim == 1:
-        return jnp.sum(rows * others, axis=-1)
+    """The inner product of each row with each row of `others`."""
     if 0 < len(rows) <= _SMALL:
         # Row by row: jaxlib 0.10 miscompiles some batched sums over a product of two broadcasts.
         return jnp.stack([jnp.sum(row * others, axis=-1) for row in rows])
@@ -32,13 +30,13 @@ def squared_norms(rows: Array) -> Array:
     return matmul((rows * rows).T, jnp.ones(len(rows), rows.dtype))
 
 
-def projections(columns: Array, terms: Array, used: Array) -> Array:
+def projections(columns: Array, terms: Array, used: Array | bool) -> Array:
     """Each column's inner product with `terms`, over the `used` places. Columns broadcast."""
     # Without the `where`, XLA's CPU code for a sum over a broadcast is many times slower.
     return jnp.sum(jnp.where(used, columns * terms, 0), axis=-1)
 
 
-def gram(columns: Array, weights: Array, used: Array) -> Array:
+def gram(columns: Array, weights: Array, used: Array | bool) -> Array:
     """The columns' weighted inner products with each other. Weights are 0 unless `used`."""
     if len(columns) > 2 * _SMALL:
         return inner_products(columns * weights, columns)

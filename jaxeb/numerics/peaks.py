@@ -68,23 +68,19 @@ def find_peaks(
         )
         return maximise(value, slope, candidate.x, (lower, upper), optimizer, skip)
 
+    any_contested = batch_max(contested)
+    measured = any_contested | batch_max(jnp.asarray(depth) > 0)
+
     # A loop, so that the climb is compiled once and the second is paid for only when needed.
-    def climb_next(turn: Array, peaks: tuple[Maximum, Maximum]) -> tuple[Maximum, Maximum]:
+    def climb_next(turn: Array, peaks: Any) -> Any:
         idle = skip | ((turn == 1) & ~contested)
         peak = climb(select(turn == 0, top, second), idle)
-        return select(turn == 0, peak, peaks[0]), select(idle & (turn == 1), peaks[0], peak)
+        found = peak, lax.cond(measured, value, jnp.zeros_like, peak.x)
+        return select(turn == 0, found, peaks[0]), select(idle & (turn == 1), peaks[0], found)
 
-    any_contested = batch_max(contested)
-    blank = Maximum(first, jnp.ones_like(first), skip)
+    blank = Maximum(first, jnp.ones_like(first), skip), first
     one, other = lax.fori_loop(0, 1 + any_contested.astype(jnp.int32), climb_next, (blank, blank))
-    heights = lax.cond(
-        any_contested | batch_max(jnp.asarray(depth) > 0),
-        lambda x: lax.map(value, x),
-        jnp.zeros_like,
-        jnp.stack([one.x, other.x]),
-    )
-    pairs = (one, heights[0]), (other, heights[1])
-    (best, height), (rival, lower) = select(heights[0] < heights[1], pairs[::-1], pairs)
+    (best, height), (rival, lower) = select(one[1] < other[1], (other, one), (one, other))
     knots = first + spacing * jnp.arange(_MAX_KNOTS, dtype=first.dtype)
     return Peaks(best, rival, (height, lower), knots, values)
 

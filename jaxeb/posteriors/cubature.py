@@ -57,7 +57,7 @@ class Cubature(Pytree):
 
 
 class Lattice(Cubature):
-    """A Gauss-Hermite rule with `effort` points on each side, or at most effort, an even one.
+    """A Gauss-Hermite rule with `effort` points on each side, or at effort 3, an even one.
 
     Attributes:
         step: Per axis, the even lattice's spacing at the origin.

@@ -37,6 +37,7 @@ class BinomialBeta(Pair):
     typical_logit: Array
 
     bounded = True
+    change_needs_spread = False
 
     @classmethod
     def of(cls, data: Binomial, centre: Array) -> Self:

@@ -54,9 +54,11 @@ class PoissonGamma(Pair):
         # Measured from the rarer of the negative binomial's two outcomes, nothing large cancels.
         odds = self._mean(shift) * spread
         mirrored, far = odds > 1, jnp.maximum(jnp.abs(move) - 60, 0)
-        grown = expm1(jnp.minimum(jnp.where(mirrored, -move, move), 60))
+        rise = expm1(jnp.minimum(jnp.where(move < 0, -move, move), 60))
+        rising = mirrored == (move < 0)
+        grown = jnp.where(rising, rise, -rise / (1 + rise))
         logs = log1p(jnp.minimum(odds, 1) / (1 + odds) * grown)
-        logs += jnp.where((mirrored == (move < 0)) & (odds > 0), far, 0)
+        logs += jnp.where(rising & (odds > 0), far, 0)
         shape = 1 / spread
         return jnp.where(mirrored, -shape, self.counts) * move - (self.counts + shape) * logs
 

@@ -10,7 +10,7 @@ from jaxeb.numerics.linalg import matmul
 from jaxeb.numerics.loops import map_first
 from jaxeb.posteriors.cubature import Cubature, cubature
 from jaxeb.priors.conjugate import Node, Points
-from jaxeb.priors.pairs import Pair, average
+from jaxeb.priors.pairs import average
 
 if TYPE_CHECKING:
     from jaxeb.priors.linked_likelihood import LinkedLikelihood
@@ -40,9 +40,15 @@ def _log_density(
     point: Array, inputs: tuple["LinkedLikelihood", Node, Array, Array], smooth: bool
 ) -> Array:
     likelihood, node, shift, effects = inputs
-    # `change` is the faster, but has no derivative at a spread of 0, which may be given.
-    change = Pair.change if smooth else type(likelihood.pair).change
-    terms = change(likelihood.pair, shift, matmul(effects.T, point), node.spread)
+    pair, move, spread = likelihood.pair, matmul(effects.T, point), node.spread
+    if smooth and pair.change_needs_spread:
+        # A given spread may be 0, where only the less accurate form has derivatives.
+        least = jnp.finfo(spread.dtype).eps ** 3
+        terms = lax.stop_gradient(pair.change(shift, move, jnp.maximum(spread, least)))
+        plain = pair.log_marginal(shift + move, spread)
+        terms += plain - lax.stop_gradient(plain)
+    else:
+        terms = pair.change(shift, move, spread)
     coef = node.coef + matmul(node.coef_root.T, point)
     return likelihood.total(terms) + likelihood.log_prior(coef, node.spread)
 

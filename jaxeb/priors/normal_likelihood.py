@@ -17,7 +17,7 @@ from jaxeb.numerics.linalg import (
     squared_norms,
 )
 from jaxeb.numerics.loops import select
-from jaxeb.numerics.special import log1p, reciprocal
+from jaxeb.numerics.special import reciprocal
 from jaxeb.observations.normal import Normal
 from jaxeb.priors.conjugate import Likelihood, Model, Node
 
@@ -82,7 +82,8 @@ class NormalLikelihood(Likelihood):
     def _regress(self, spread: Array) -> _Regression:
         unit = lax.stop_gradient(spread + self.floor)
         weights = reciprocal((self.variance + spread) * (1 / unit))
-        size, used = len(self.columns), self.variance < jnp.inf
+        size = len(self.columns)
+        used = True if self.model.design.basis is None else self.variance < jnp.inf
         undetermined = (self.residual_df < 0) * jnp.eye(size, dtype=weights.dtype)
         root = inverse_cholesky(gram(self.columns, weights, used) + undetermined)
         coef, residuals = jnp.zeros(size, weights.dtype), self.y
@@ -129,7 +130,7 @@ class NormalLikelihood(Likelihood):
         residuals = self.y - matmul(self.columns.T, low.coef)
         moved = matmul(self.columns.T, high.coef - low.coef)
         gain = (growth * residuals**2 + moved**2) * reciprocal(self.variance + high.spread)
-        change = 0.5 * self._total(gain - log1p(growth))
+        change = 0.5 * jnp.sum(jnp.where(self.variance < jnp.inf, gain, 0) - jnp.log1p(growth))
         return (
             jnp.where(rising, change, -change)
             + log_diagonal(node.coef_root)

@@ -36,7 +36,10 @@ class Pair(Pytree):
 
     def change(self, shift: Array, move: Array, spread: Array) -> Array:
         """How `log_marginal` changes with a move of the shift, up to a constant."""
-        return self.log_marginal(shift + move, spread)
+        raise NotImplementedError
+
+    change_needs_spread = True
+    """Whether `change` has no derivatives at a spread of 0."""
 
     def derivatives(self, shift: Array, spread: Array) -> tuple[Array, Array]:
         """The first derivative of `log_marginal` in the shift, and minus the second."""
