@@ -12,7 +12,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxeb as eb
-from jaxeb.core import threads
+from jaxeb.core import batching, threads
 from jaxeb.core.batching import over_datasets
 
 SCHOOLS = eb.datasets.eight_schools()
