@@ -9,10 +9,11 @@ import itertools
 import json
 import multiprocessing
 import os
-import resource
+import re
 import time
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 
@@ -57,9 +58,12 @@ def first_result(result):
 
 
 def peak_bytes(device):
-    if device.platform == "cpu":
-        return 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return device.memory_stats()["peak_bytes_in_use"]
+    """On a CPU, which must run Linux, it is the peak since the last call."""
+    if device.platform != "cpu":
+        return device.memory_stats()["peak_bytes_in_use"]
+    peak = int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+    Path("/proc/self/clear_refs").write_text("5")
+    return 1024 * peak
 
 
 def time_baseline(feature, inputs, ours):
@@ -96,6 +100,7 @@ def run_cell(cell, peers, timing_lock):
     if shape[1] > feature.largest or (job := job_for(feature, call, inputs)) is None:
         return None
     device = jax.devices()[0]
+    peak_bytes(device)
     before, start = peak_bytes(device), time.perf_counter()
     result = jax.block_until_ready(job())
     row = {"first": time.perf_counter() - start, "memory": peak_bytes(device) - before}
@@ -146,10 +151,10 @@ def main():
                 key = (*cell[:2], cell[3])
                 peers[key] = peer = row.get("peer", peers.get(key, np.nan))
                 figures = (
-                    f"{row['first']:.1f} s | {row['steady'] * 1e3:.3g} ms | {row['cores']:.1f} | "
+                    f"{row['first']:.1f} s | {row['steady'] * 1e3:,.2f} ms | {row['cores']:.1f} | "
                     f"{row['memory'] / 2**20:.0f} MiB | {peer / row['steady']:.3g}"
                 )
-                print(f"| {' | '.join(cell)} | {figures} |", flush=True)
+                print(f"| {' | '.join(cell)} | {figures.removesuffix('nan')} |", flush=True)
                 print(json.dumps({"cell": cell, **row}), file=record, flush=True)
     raise SystemExit(any(future.exception() for future in running))
 

@@ -200,6 +200,7 @@ def test_programs_that_call_lapack_are_not_run_side_by_side():
     assert_allclose(np.abs(r), np.abs(np.linalg.qr(matrices, "r")), atol=1e-3)
     assert threads._factorises(jax.make_jaxpr(jax.jit(_triangular_factor))(matrices).jaxpr)
     assert not threads._factorises(jax.make_jaxpr(jax.jit(jnp.sin))(matrices).jaxpr)
+    assert not threads._factorises(jax.make_jaxpr(_triangular_factor)(matrices[0]).jaxpr)
 
 
 @pytest.mark.usefixtures("x64")
@@ -217,3 +218,11 @@ def test_derivatives_hold_in_blocks_with_datasets_innermost(method, order, monke
     both = jax.jit(jax.value_and_grad(lower_order))
     change = (both(y + step * direction)[0] - both(y - step * direction)[0]) / (2 * step)
     assert_allclose(np.sum(both(y)[1] * direction), change, rtol=1e-5)
+
+
+def test_one_bad_value_in_a_huge_batch_is_named():
+    y = np.zeros((70_001, 30), "float32")
+    assert eb.Normal(y, se=1.0).shape == y.shape
+    y[70_000, 29] = np.nan
+    with pytest.raises(ValueError, match=r"`y\[70000, 29\]` is nan"):
+        eb.Normal(y, se=1.0)

@@ -93,11 +93,12 @@ def in_order(job: Callable[[Any], Any], items: Iterable[Any], trace: Any) -> Ite
 
 @functools.lru_cache(256)
 def _factorises(program: Any) -> bool:
-    """Whether a program calls LAPACK, which then spreads its batch over XLA's threads itself.
+    """Whether a program calls LAPACK on a batch, which it then spreads over XLA's threads itself.
 
     Each such call blocks one of those threads to wait for the rest, so one per core is a deadlock.
     """
-    own = (hasattr(lax.linalg, f"{equation.primitive.name}_p") for equation in program.eqns)
+    calls = (call for call in program.eqns if hasattr(lax.linalg, f"{call.primitive.name}_p"))
+    own = (math.prod(call.invars[0].aval.shape[:-2]) > 1 for call in calls)
     return any(own) or any(map(_factorises, core.subjaxprs(program)))
 
 

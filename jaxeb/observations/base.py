@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxeb.core.arrays import ArrayLike, Shape, as_float, broadcast, float_type
-from jaxeb.core.checks import Check, require
+from jaxeb.core.arrays import ArrayLike, Shape, as_float, broadcast, float_type, is_traced
+from jaxeb.core.batching import over_datasets
+from jaxeb.core.checks import Check, passes, require
 from jaxeb.core.pytree import Pytree
 from jaxeb.numerics.landmarks import contours, mode
 from jaxeb.posteriors.base import Distribution
@@ -67,7 +68,10 @@ class Observation(Pytree):
         if where is not None:
             where = broadcast("where", as_float("where", where, dtype), units, beside=first)
         vars(self)["_mask"] = where
-        require(type(self).checks, self)
+        # Checked all at once, a huge batch would need several temporary copies.
+        huge = first.size > 2**21 and not is_traced(self, jnp.zeros(()))
+        if not (huge and over_datasets(_is_valid, self.shape[:-1], self).all()):
+            require(type(self).checks, self)
 
     def _field_shape(self, name: str, first: Shape) -> Shape:
         return first
@@ -202,3 +206,7 @@ class Observation(Pytree):
         estimate, se = self.rough()
         sd = se * jnp.exp(self.link.log_slope(estimate))
         return Unlinked(Gaussian(estimate, se**2), self.link.inverse(estimate), sd, self.link)
+
+
+def _is_valid(data: Observation) -> Array:
+    return passes(data.checks())
