@@ -17,7 +17,7 @@ project = html_title = "jaxeb"
 extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
 html_theme = "furo"
 html_show_copyright = html_copy_source = False
-myst_heading_anchors = 2
+myst_heading_anchors = 3
 
 default_role = "literal"  # docstrings mark code with single backticks
 autodoc_inherit_docstrings = napoleon_attr_annotations = False
