@@ -290,3 +290,9 @@ def test_complete_pooling_of_huge_overdispersed_counts():
     counts = np.round(1e7 * np.random.default_rng(0).gamma(4, 0.25, 6))
     result = eb.fit(eb.Poisson(counts, exposure=np.ones(6)), eb.GammaPrior(dispersion=0.0))
     assert_allclose(result.sd, counts.sum() ** 0.5 / 6, rtol=1e-3)
+
+
+def test_a_peak_beyond_a_flat_shoulder_is_reached():
+    s2 = [0.00794084, 0.61509705, 1.20379102, 1.15574789, 1.88837075]
+    result = fit("variance", s2, np.geomspace(1, 30, 5))
+    assert result.status == eb.Status.OK  # Newton's steps could cycle with the end of the bracket

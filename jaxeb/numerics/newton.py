@@ -32,9 +32,18 @@ def bracketed_newton() -> optax.GradientTransformationExtraArgs:
         **unused: Any,
     ) -> tuple[Array, Bracket]:
         lower, upper = jnp.maximum(bracket.lower, bounds[0]), jnp.minimum(bracket.upper, bounds[1])
-        # A step past a bound stops on it, so that an optimum there is found exactly.
-        step = jnp.clip(x - gradient / jnp.maximum(curvature, 0), *bounds) - x
-        return safeguard(x, step, gradient < 0, Bracket(lower, upper, bracket.stride))
+        # A step past a bound stops on it, so that an optimum there is found exactly. A second visit
+        # could start a cycle, so then the bracket is bisected.
+        rising, target = gradient < 0, x - gradient / jnp.maximum(curvature, 0)
+        revisits = jnp.where(
+            rising,
+            (target >= bounds[1]) & (bracket.upper <= bounds[1]),
+            (target <= bounds[0]) & (bracket.lower >= bounds[0]),
+        )
+        step = jnp.where(revisits, jnp.nan, jnp.clip(target, *bounds) - x)
+        step, narrowed = safeguard(x, step, rising, Bracket(lower, upper, bracket.stride))
+        seen = jnp.where(rising, x, bracket.lower), jnp.where(rising, bracket.upper, x)
+        return step, Bracket(*seen, narrowed.stride)
 
     return optax.GradientTransformationExtraArgs(init, update)
 
