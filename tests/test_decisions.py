@@ -90,8 +90,9 @@ def test_ranks_and_totals_match_draws_in_numpy():
     assert_array_equal(eb.total(fit, KEY, weights=0, draws=8000), 0)
 
 
-def test_places_are_exact_unless_given_slack():
-    rng, k = np.random.default_rng(6), 3000
+@pytest.mark.parametrize("k", [51, 3000])
+def test_places_are_exact_unless_given_slack(k):
+    rng = np.random.default_rng(6)
     spread, mask = rng.standard_cauchy(k), rng.random(k) < 0.5
     tiny = np.exp(rng.uniform(-87, 88, k)) * rng.choice([-1, 1], k)
     cases = [

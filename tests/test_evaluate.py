@@ -14,9 +14,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import stats
 
 import jaxeb as eb
-from jaxeb.core.batching import block_elements
 from jaxeb.evaluation import streaming
 from jaxeb.evaluation.tally import Tally
+from jaxeb.numerics.blocks import block_elements
 
 KEY = jax.random.key(0)
 SE = np.array([0.5, 1.0, 1.0, 2.0, 1.5, 0.7])

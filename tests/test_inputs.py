@@ -206,7 +206,7 @@ def test_programs_that_call_lapack_are_not_run_side_by_side():
 @pytest.mark.usefixtures("x64")
 @pytest.mark.parametrize(("method", "order"), [("bayes", 1), ("ml", 2)])
 def test_derivatives_hold_in_blocks_with_datasets_innermost(method, order, monkeypatch):
-    monkeypatch.setitem(batching._BLOCK_ELEMENTS, batching._device(), 2 * 8 * 40)
+    monkeypatch.setattr(batching, "block_elements", lambda: 2 * 8 * 40)
     rng = np.random.default_rng(0)
     y, direction, weights = rng.normal(0, 3, (3, 71, 8))
 

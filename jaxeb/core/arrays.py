@@ -77,6 +77,13 @@ def broadcast(name: str, value: Array, shape: Shape, remedy: str = "", beside: A
     )
 
 
+def lengthened(array: Array, length: int) -> Array:
+    """`array`, with ones added along its first axis."""
+    return jnp.pad(
+        array, [(0, length - len(array))] + [(0, 0)] * (array.ndim - 1), constant_values=1
+    )
+
+
 def _likely_remedy(name: str, shape: Shape, target: Shape) -> str:
     if len(shape) > 1 and shape[-1] == 1:
         return f"Drop its last axis, with `{name}[..., 0]`."

@@ -15,13 +15,12 @@ from jaxeb.core.arrays import Shape
 from jaxeb.core.functions import jvp_of_parts, moving_parts
 from jaxeb.core.layout import datasets_innermost
 from jaxeb.core.sharding import Placement, across_devices, on_each_device, placement_of
-from jaxeb.core.threads import on_all_cores, worth_threads
+from jaxeb.core.threads import even_length, on_all_cores, worth_threads
+from jaxeb.numerics.blocks import block_elements, largest_array
+from jaxeb.numerics.loops import recomputed
 
 Result = TypeVar("Result")
 
-# A CPU is fastest when a block's arrays stay in cache. An accelerator wants far more at once.
-_BLOCK_ELEMENTS = {"cpu": 2**15, "accelerator": 2**23}
-_LARGEST_ARRAY = {"cpu": 2**22, "accelerator": 2**28}  # for work with a table for each unit
 FEWEST_INNERMOST = 32  # datasets; fewer would waste vector instructions
 
 # XLA leaves AVX-512 unused unless asked. Only an outermost `jit` may take options.
@@ -49,15 +48,6 @@ def over_datasets(
     if batch and worth_threads(math.prod(batch), arguments, shared):
         return on_all_cores(partial(_for_chunks, function, fixed, shared), batch, arguments)
     return _compiled(function, fixed, batch, arguments, shared)
-
-
-def block_elements() -> int:
-    """About how many elements an array should have, in work that can be split at will."""
-    return _BLOCK_ELEMENTS[_device()]
-
-
-def _device() -> str:
-    return "cpu" if jax.default_backend() == "cpu" else "accelerator"
 
 
 @partial(jax.jit, static_argnums=(0, 1, 2, 3))
@@ -137,6 +127,8 @@ def _in_blocks(
     block: Callable[..., Any] = jax.vmap(one, in_axes=(0, None))
     if size >= FEWEST_INNERMOST:
         block = datasets_innermost(block)
+    elif size < count:
+        block = recomputed(block)
     result = (
         block(flat, shared) if size >= count else _scan_blocks(block, count, size, flat, shared)
     )
@@ -166,9 +158,9 @@ def _scan_blocks(
     return lax.scan(write_block, empty, (starts, blocks))[0]
 
 
-def _largest_array(jaxpr: Any) -> int:
+def _largest_in(jaxpr: Any) -> int:
     sizes = (getattr(var.aval, "size", 0) for equation in jaxpr.eqns for var in equation.outvars)
-    return max([0, *sizes, *map(_largest_array, core.subjaxprs(jaxpr))])
+    return max([0, *sizes, *map(_largest_in, core.subjaxprs(jaxpr))])
 
 
 def _block_size(count: int, program: Any) -> int:
@@ -177,10 +169,10 @@ def _block_size(count: int, program: Any) -> int:
     # Covariates and vectors add an axis to the units'.
     widths = (x.size for x in others if x.shape[:-1] == first.shape)
     cached = block_elements() // max([first.size, *widths])
-    size = min(cached, _LARGEST_ARRAY[_device()] // max(_largest_array(program.jaxpr), 1))
+    size = min(cached, largest_array() // max(_largest_in(program.jaxpr), 1))
     fewest = -(-count // max(size // max(first.dtype.itemsize // 4, 1), 1))
     if fewest <= 1:
         return count
     # A count that divides evenly spares a copy of the inputs.
-    blocks = next((n for n in range(fewest, 2 * fewest) if count % n == 0), fewest)
-    return -(-count // blocks)
+    sizes = [even_length(-(-count // blocks)) for blocks in range(fewest, 2 * fewest)]
+    return next((size for size in sizes if count % size == 0), sizes[0])

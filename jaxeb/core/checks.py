@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.core import Tracer
 
 from jaxeb.core.arrays import is_traced
 from jaxeb.core.pytree import Pytree, static
@@ -48,7 +49,7 @@ def require(checks: Callable[..., Iterable[Check]], *arguments: Any) -> None:
     if not leaves or is_traced(leaves):
         return
     ok = _passes(checks, *arguments)
-    if is_traced(ok) or ok:
+    if isinstance(ok, Tracer) or np.asarray(ok):  # NumPy reads it sooner than `bool` does
         return
     for check in checks(*arguments):
         if not jnp.all(check.ok):
@@ -60,7 +61,7 @@ def _passes(checks: Callable[..., Iterable[Check]], *arguments: Any) -> Array:
     return passes(checks(*arguments))
 
 
-def first_index(flags: Array) -> tuple[int, ...]:
+def first_index(flags: Array | np.ndarray) -> tuple[int, ...]:
     """The index of the first true flag."""
     return tuple(int(i) for i in np.unravel_index(np.argmax(gathered(flags)), flags.shape))
 

@@ -16,15 +16,15 @@ from jax import Array, lax
 from jax.extend import core
 
 from jaxeb.core.functions import jvp_of_parts, moving_parts
-from jaxeb.numerics.loops import select
+from jaxeb.numerics.loops import recomputed, select
 
 Result = TypeVar("Result")
 
 _ELEMENTWISE = frozenset(
     """abs add add_any and atan2 ceil clamp convert_element_type copy cos cosh digamma div eq erf
     erf_inv erfc exp exp2 expm1 floor ge gt integer_pow is_finite le lgamma log log1p logistic lt
-    max min mul ne neg not or pow rem round rsqrt select_n shift_left sign sin sinh sqrt square
-    stop_gradient sub tan tanh xor""".split()  # noqa: SIM905
+    max min mul name ne neg not or pow rem round rsqrt select_n shift_left sign sin sinh sqrt
+    square stop_gradient sub tan tanh xor""".split()  # noqa: SIM905
 )
 _REDUCTIONS = frozenset(
     ["reduce_and", "reduce_max", "reduce_min", "reduce_or", "reduce_prod", "reduce_sum"]
@@ -54,7 +54,7 @@ def datasets_innermost(function: Callable[..., Result]) -> Callable[..., Result]
         # Always true, though XLA can't tell. The branch stops it from fusing the transposes into
         # the arithmetic, which would then not be vectorised.
         always = lax.clz(inputs[0].ravel()[0].astype(jnp.int32)) >= 0
-        results = lax.cond(always, partial(_replay, program), blank, inputs)
+        results = lax.cond(always, recomputed(partial(_replay, program)), blank, inputs)
         return jax.tree.unflatten(jax.tree.structure(shapes), _reverse(results))
 
     return reordered
@@ -82,9 +82,7 @@ def _apply(equation: Any, inputs: list[Any]) -> Sequence[Any]:
     if name in _ELEMENTWISE:
         return [primitive.bind(*inputs, **params)]
     if name in _REDUCTIONS:
-        axes = sorted(inputs[0].ndim - 1 - axis for axis in params["axes"])
-        # Without the barrier, a GPU repeats the whole sum for each of its uses.
-        return [lax.optimization_barrier(getattr(lax, name)(inputs[0], tuple(axes)))]
+        return [_reduce(name, inputs[0], params["axes"])]
     if name == "broadcast_in_dim":
         shape = params["shape"][::-1]
         axes = sorted(len(shape) - 1 - axis for axis in params["broadcast_dimensions"])
@@ -111,6 +109,14 @@ def _apply(equation: Any, inputs: list[Any]) -> Sequence[Any]:
     if name == "custom_jvp_call":
         return _with_custom_derivatives(equation, inputs)
     return _reverse(_bind(primitive, _reverse(inputs), params))
+
+
+def _reduce(name: str, terms: Array, axes: Sequence[int]) -> Array:
+    if name == "reduce_sum" and terms.ndim > 2:
+        # jaxlib 0.10.2 miscompiles some sums of broadcast products, unless a `where` parts them.
+        terms = jnp.where(lax.broadcasted_iota("int32", terms.shape, 0) < len(terms), terms, 0)
+    total = getattr(lax, name)(terms, tuple(sorted(terms.ndim - 1 - axis for axis in axes)))
+    return lax.optimization_barrier(total)  # or a GPU repeats the whole sum for each of its uses
 
 
 def _bind(primitive: Any, inputs: Sequence[Any], params: dict[str, Any]) -> list[Any]:

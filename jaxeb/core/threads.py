@@ -19,10 +19,12 @@ from jax import lax
 from jax.extend import core
 
 from jaxeb.core.arrays import Shape, is_traced
+from jaxeb.numerics.blocks import on_cpu
 
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 _SMALLEST_CHUNK = 2**15  # elements
 _LARGEST_CHUNK = 2**19
+_SHORTEST_SHARED = 2**9
 _ROUND = 256  # datasets
 _ALIGNMENT = 64  # JAX shares memory with a NumPy array that is aligned like this
 _POOL = ThreadPoolExecutor(CORES)  # its threads start on first use
@@ -31,12 +33,21 @@ _POOL = ThreadPoolExecutor(CORES)  # its threads start on first use
 def worth_threads(count: int, arguments: Any, shared: Any) -> bool:
     """Whether the datasets are several, large, concrete, and on the default CPU device."""
     leaves = jax.tree.leaves(arguments)
-    if count < 2 or leaves[0].size < 2 * _SMALLEST_CHUNK or jax.default_backend() != "cpu":
+    if count < 2 or leaves[0].size < 2 * _SMALLEST_CHUNK or not on_cpu():
         return False
     # Inside `jit`, the arguments may be constants, but a new array is traced.
     if is_traced(arguments, shared, jnp.zeros(())):
         return False
     return all(x.devices() == {jax.local_devices()[0]} for x in leaves if isinstance(x, jax.Array))
+
+
+def even_length(length: int) -> int:
+    """A length, at least this, that XLA's CPU code shares equally among the cores.
+
+    An unequal last share of a long vector is not vectorised, and takes ten times as long.
+    """
+    shared = length >= _SHORTEST_SHARED and on_cpu()
+    return length + -length % CORES if shared else length
 
 
 def on_all_cores(compile_for: Callable[[Any], Any], batch: Shape, arguments: Any) -> Any:

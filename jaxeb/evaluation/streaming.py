@@ -16,18 +16,18 @@ from jax.sharding import Mesh, PartitionSpec
 from tqdm import tqdm
 
 from jaxeb.core.arrays import is_traced
-from jaxeb.core.batching import CPU_OPTIONS, FEWEST_INNERMOST, block_elements
+from jaxeb.core.batching import CPU_OPTIONS, FEWEST_INNERMOST
 from jaxeb.core.functions import closes_over_tracer
 from jaxeb.core.threads import CORES, in_order
 from jaxeb.evaluation.scoring import Experiment
 from jaxeb.evaluation.tally import Tally
+from jaxeb.numerics.blocks import block_elements, largest_array
 from jaxeb.numerics.loops import zeros_like_result
 
 Tallies: TypeAlias = list[Tally]
 
 MAX_REPLICATES = 2**31 - 1
 _BLOCKS_PER_LAP = 64
-_LARGEST_BLOCK = 2**22  # elements, even if that leaves too few replicates for the fast layout
 _QUIET_SECONDS = 2.0
 
 
@@ -77,7 +77,7 @@ def _from_host(
 
 def _block_size(elements: int, replicates: int) -> int:
     """A power of 2, so that runs of different lengths mostly share their compiled code."""
-    size = max(block_elements() // elements, min(FEWEST_INNERMOST, _LARGEST_BLOCK // elements), 1)
+    size = max(block_elements() // elements, min(FEWEST_INNERMOST, largest_array() // elements), 1)
     enough = next(n for n in (2**10, 2**13, 2**16, 2**19, 2**31) if n >= replicates)
     return min(2 ** int(math.log2(size)), enough)
 

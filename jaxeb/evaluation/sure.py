@@ -7,10 +7,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxeb.core.batching import block_elements, over_datasets
+from jaxeb.core.batching import over_datasets
 from jaxeb.core.checks import passes
 from jaxeb.core.functions import Function, closes_over_tracer, without_closure
 from jaxeb.evaluation.scoring import estimates_in
+from jaxeb.numerics.blocks import block_elements
 from jaxeb.observations.normal import Normal
 
 MAX_UNITS = 100_000
@@ -48,7 +49,10 @@ def sure(rule: Callable[[Normal], Any], data: Normal) -> Array:
     estimates = jax.tree_util.Partial(_estimates)
     if closes_over_tracer(_estimates, function, one):  # only arguments can be differentiated
         estimates = without_closure(_estimates, function, one)
-    return over_datasets(_sure, data.shape[:-1], data, shared=(estimates, function))
+    at_once = max(block_elements() // max(data.y.size, 1), 1)
+    return over_datasets(
+        _sure, data.shape[:-1], data, shared=(estimates, function), fixed=(at_once,)
+    )
 
 
 @jax.jit
@@ -56,7 +60,9 @@ def _estimates(rule: Function, data: Normal) -> Array:
     return estimates_in(rule(data), data)
 
 
-def _sure(data: Normal, estimates: Callable[[Function, Normal], Array], rule: Function) -> Array:
+def _sure(
+    data: Normal, estimates: Callable[[Function, Normal], Array], rule: Function, at_once: int
+) -> Array:
     valid = passes(data.checks())
     observed = data.observed & valid
     harmless = lambda x, value: jnp.where(observed, x, value)
@@ -69,7 +75,7 @@ def _sure(data: Normal, estimates: Callable[[Function, Normal], Array], rule: Fu
         return jnp.sum(jnp.where(units == unit, change((units == unit).astype(data.dtype)), 0))
 
     # Equal groups of units, the last one padded, bound the memory with one compiled body.
-    groups = -(-len(units) // max(block_elements() // len(units), 1))
+    groups = -(-len(units) // at_once)
     padded = jnp.arange(groups * -(-len(units) // groups)).reshape(groups, -1)
     slopes = lax.map(jax.vmap(own_slope), padded).ravel()[: len(units)]
     terms = harmless(estimate - data.y, 0) ** 2 + harmless(data.se, 0) ** 2 * harmless(

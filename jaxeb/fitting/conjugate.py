@@ -53,7 +53,7 @@ class LearnedConjugate(Learned):
     estimate: Estimate
 
     def centre(self, units: Units) -> Array:
-        return self.model.centre(units, self.estimate.peak)
+        return jnp.broadcast_to(self.model.centre(units, self.estimate.peak), units.data.shape)
 
     def posterior(self, units: Units) -> Distribution:
         family = self.model.posteriors(units, self.estimate.peak)

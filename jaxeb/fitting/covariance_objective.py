@@ -12,16 +12,8 @@ import numpy as np
 from jax import Array, lax
 
 from jaxeb.core.pytree import Pytree, static
-from jaxeb.numerics.factors import (
-    Covariance,
-    diagonals,
-    gram,
-    inverse_root,
-    narrow_root,
-    product,
-    svd,
-    transform,
-)
+from jaxeb.numerics.factors import Covariance, gram, narrow_root, product, svd, transform
+from jaxeb.numerics.linalg import diagonal, inverse_cholesky
 from jaxeb.priors.multivariate_normal import Marginal
 
 _FEW_COORDINATES = 20
@@ -136,7 +128,7 @@ class Objective(Pytree):
         used = self.observed[:, None]
         centre = jnp.sum(jnp.where(used, self.y, 0), axis=0) / self.count * self.estimates_mean
         rows = jnp.where(used, self.y - centre, 0) / jnp.sqrt(self.count)
-        finest = jnp.min(jnp.where(used, diagonals(self.noise.matrix), jnp.inf), axis=0)
+        finest = jnp.min(jnp.where(used, diagonal(self.noise.matrix), jnp.inf), axis=0)
         basis = narrow_root(jnp.concatenate([rows, jnp.diag(jnp.sqrt(finest) / 4)]))
         return Chart(basis, jnp.ones_like(centre), jnp.zeros_like(self.count))
 
@@ -154,7 +146,7 @@ class Objective(Pytree):
         if self._restricted:
             value += fit.mean_log_det / 2
         if self._adjustment:
-            log_sizes = jnp.log(jnp.abs(diagonals(chart.root(x))))
+            log_sizes = jnp.log(jnp.abs(diagonal(chart.root(x))))
             value += 2 * self._adjustment * (chart.log_volume + jnp.sum(log_sizes))
         return value
 
@@ -180,7 +172,7 @@ class Objective(Pytree):
         drag = _kronecker(by_mean, pulls[..., None])
         in_x = lambda matrix: product(matrix + matrix.mT, root)
         # The adjustment is a sum of the logarithms of the root's diagonal.
-        inverse = jnp.diag(1 / diagonals(root)) if self._adjustment else jnp.zeros_like(root)
+        inverse = jnp.diag(1 / diagonal(root)) if self._adjustment else jnp.zeros_like(root)
         barrier, wall = 2 * self._adjustment * inverse, 2 * self._adjustment * inverse**2
 
         def information(move: Array) -> Array:
@@ -195,11 +187,11 @@ class Objective(Pytree):
             return jnp.tril(in_x(change) - 2 * product(slope, move) + wall * move)
 
         # The rough versions keep only the diagonals of the weights.
-        own = jnp.abs(diagonals(weights - lent))
+        own = jnp.abs(diagonal(weights - lent))
         expected = product(own.T, own) * chart.sizes**2
-        opening = slope - jnp.diag(2 * diagonals(expected) + diagonals(wall))
-        stiffness = expected + jnp.diag(diagonals(expected)) + wall
-        stiffness += 2 * jnp.abs(diagonals(slope))[:, None]
+        opening = slope - jnp.diag(2 * diagonal(expected) + diagonal(wall))
+        stiffness = expected + jnp.diag(diagonal(expected)) + wall
+        stiffness += 2 * jnp.abs(diagonal(slope))[:, None]
         return Derivatives(jnp.tril(in_x(slope)) + barrier, information, stiffness, opening)
 
     def errors(self, fit: Regression, chart: Chart, x: Array, free: Array) -> Array:
@@ -208,7 +200,7 @@ class Objective(Pytree):
         flat = directions.reshape(len(directions), -1)
         changes = self.derivatives(fit, chart, x).information(directions).reshape(flat.shape)
         identity = jnp.eye(len(flat), dtype=x.dtype)
-        root = inverse_root(jnp.where(free, product(changes, flat.T), identity))
+        root = inverse_cholesky(jnp.where(free, product(changes, flat.T), identity))
         return product(root, flat).reshape(directions.shape)
 
 

@@ -10,7 +10,7 @@ from jax import Array, lax
 from jaxeb.fitting.covariance_objective import Chart, Derivatives, Objective, Regression
 from jaxeb.numerics.climb import follow
 from jaxeb.numerics.factors import eigh, transform
-from jaxeb.numerics.loops import select
+from jaxeb.numerics.loops import remembered, select
 
 _NEWTON_STEPS = 200
 _MOST_TURNS = 60
@@ -22,7 +22,7 @@ def peak(
 ) -> tuple[Chart, Array, Array]:
     """A chart centred on the peak, its origin with the peak's derivatives, and if it converged."""
     constant = lax.stop_gradient(objective)
-    chart, converged = (
+    chart, converged = remembered(
         _climb(constant, skip) if optimizer is None else _follow(constant, optimizer, skip)
     )
     if objective.method != "adm":

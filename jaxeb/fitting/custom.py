@@ -14,7 +14,7 @@ from jaxeb.fitting.hyperpriors import Hyperprior
 from jaxeb.fitting.learned import Intervals, Learned, Options, learn
 from jaxeb.numerics.climb import climb, implicit_maximum
 from jaxeb.numerics.linalg import diagonal, inverse_cholesky, matmul
-from jaxeb.numerics.loops import select
+from jaxeb.numerics.loops import remembered, select
 from jaxeb.numerics.special import safe_sqrt
 from jaxeb.posteriors.base import Distribution
 from jaxeb.posteriors.cubature import cubature
@@ -24,10 +24,11 @@ from jaxeb.posteriors.normal import Gaussian
 from jaxeb.posteriors.panels import Panels
 from jaxeb.priors.base import Prior
 from jaxeb.priors.conjugate import ConjugatePrior
-from jaxeb.priors.custom import Integrator
+from jaxeb.priors.custom import Integrated, Integrator
 from jaxeb.priors.regression import Units
 
 _RANGE = 10.0  # how far a constrained field may move from its start, on its link's scale
+_UNITS_FOR_START = 512
 
 
 class _Objective(Pytree):
@@ -64,6 +65,7 @@ def _value(x: Array, objective: _Objective) -> Array:
 def _start(objective: _Objective, level: Array, scatter: Array) -> Array:
     """Try each field in turn at a few values of the sizes that the data suggest."""
     coordinates, link = objective.coordinates, objective.integrator.units.data.link
+    objective = objective._replace(integrator=objective.integrator.thinned(_UNITS_FOR_START))
     log_scatter, typical = jnp.log(scatter), link.inverse(level)
     choices = {
         "real": [level, typical, 0, -level, scatter, 1],
@@ -88,7 +90,8 @@ def _start(objective: _Objective, level: Array, scatter: Array) -> Array:
         return select(value > best[1], (x, value), best)
 
     first = (jnp.concatenate([table[:, 0], slopes]), jnp.full_like(level, -jnp.inf))
-    return lax.fori_loop(0, 2 * table.size, attempt, first)[0] if domains else first[0]
+    rounds = min(len(table), 2)
+    return lax.fori_loop(0, rounds * table.size, attempt, first)[0] if domains else first[0]
 
 
 @learn.register
@@ -110,9 +113,9 @@ def learn_by_quadrature(
     objective = _Objective(
         coordinates, Integrator.of(units, level), options.hyperprior, method == "bayes"
     )
-    start = _start(lax.stop_gradient(objective), level, scatter)
+    start = remembered(_start(lax.stop_gradient(objective), level, scatter))
     if not len(start):
-        known = LearnedByQuadrature(pooled, coordinates, level, start, jnp.diag(start))
+        known = LearnedByQuadrature(pooled, coordinates, level, start, start > 0)
         return known, prior, jnp.int32(Status.OK)
 
     needed = len(start) + (2 if objective.bayes and options.hyperprior is None else 0)
@@ -137,9 +140,7 @@ def learn_by_quadrature(
         Status.OK,
     )
 
-    learned = LearnedByQuadrature(
-        pooled & ~too_few, coordinates, level, x, _root(objective, x, free)
-    )
+    learned = LearnedByQuadrature(pooled & ~too_few, coordinates, level, x, free)
     filled = prior._replace(**coordinates.fields(coordinates.linked(x)))
     return _with_points(learned, objective) if objective.bayes else learned, filled, status
 
@@ -169,23 +170,22 @@ def _root(objective: _Objective, x: Array, free: Array) -> Array:
 
 def _with_points(learned: "LearnedByQuadrature", objective: _Objective) -> "LearnedByQuadrature":
     """Add a cubature over the hyperparameters' posterior."""
-    ones = jnp.ones_like(learned.x)
+    ones, root = jnp.ones_like(learned.x), _root(objective, learned.x, learned.free)
     steps, volumes = cubature(3 * ones[0], 0.9 * ones, 9 * ones, ones[0], fine=False).placed()
-    points = lax.stop_gradient(learned.x) + matmul(steps, learned.root)
+    points = lax.stop_gradient(learned.x) + matmul(steps, root)
     logs = (
         objective.count * lax.map(jax.checkpoint(lambda x: _value(x, objective)), points) + volumes
     )
-    return learned._replace(
-        points=points, weights=jax.nn.softmax(jnp.where(jnp.isnan(logs), -jnp.inf, logs))
-    )
+    weights = jax.nn.softmax(jnp.where(jnp.isnan(logs), -jnp.inf, logs))
+    return learned._replace(root=root, points=points, weights=weights)
 
 
 class _Posteriors(Family):
     coordinates: Coordinates
     integrator: Integrator
 
-    def at(self, x: Array) -> Panels:
-        return self.integrator.posterior(self.coordinates.filled(x))
+    def at(self, x: Array) -> Integrated:
+        return Integrated(self.integrator, self.coordinates.filled(x))
 
     def moments(self, x: Array) -> tuple[Array, Array, Array]:
         """θ's mean and variance, and whether that is finite."""
@@ -205,12 +205,17 @@ class _Moments(Family):
 
 
 class LearnedByQuadrature(Learned):
-    """The peak `x` and, under "bayes", weighted `points` around it."""
+    """The peak `x` and, under "bayes", a root of its covariance and weighted `points` around it.
+
+    Attributes:
+        free: Which coordinates of `x` are not held at a bound.
+    """
 
     coordinates: Coordinates
     level: Array
     x: Array
-    root: Array
+    free: Array
+    root: Array | None = None
     points: Array | None = None
     weights: Array | None = None
 
@@ -256,10 +261,11 @@ class LearnedByQuadrature(Learned):
 
     def hyperparameters(self, training: Units, tail: Array) -> Intervals:
         """Wald limits, on the scale of each field's link."""
-        linked, roots = (
-            self.coordinates.linked(self.x),
-            jax.vmap(self.coordinates.linked)(self.root),
-        )
+        if not self.x.size:
+            return {}
+        likelihood = _Objective(self.coordinates, Integrator.of(training, self.level), None, False)
+        root = _root(likelihood, self.x, self.free) if self.root is None else self.root
+        linked, roots = self.coordinates.linked(self.x), jax.vmap(self.coordinates.linked)(root)
         margin = jnp.where(
             self.pooled, -ndtri(tail) * jnp.sqrt(diagonal(matmul(roots.T, roots))), jnp.inf
         )

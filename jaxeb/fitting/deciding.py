@@ -10,11 +10,11 @@ import numpy as np
 from jax import Array, lax
 
 from jaxeb.core.arrays import ArrayLike, is_traced
-from jaxeb.core.batching import block_elements
 from jaxeb.core.checks import Check, passes, probability
 from jaxeb.fitting.mixtures import LearnedMixture
 from jaxeb.fitting.result import Fit
 from jaxeb.fitting.summaries import Dataset
+from jaxeb.numerics.blocks import block_elements
 from jaxeb.numerics.order import below_and_equal, keep_smallest, largest_passing
 from jaxeb.numerics.special import safe_sqrt
 from jaxeb.observations.sample_variance import SampleVariance

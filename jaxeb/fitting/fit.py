@@ -5,6 +5,7 @@ import warnings
 import chex
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import Array
 from jax.tree_util import Partial
@@ -12,6 +13,7 @@ from jax.tree_util import Partial
 from jaxeb.core.arrays import ArrayLike, is_traced
 from jaxeb.core.batching import over_datasets
 from jaxeb.core.checks import first_index, passes, require
+from jaxeb.core.sharding import gathered
 from jaxeb.core.status import Status
 from jaxeb.fitting.hyperpriors import Hyperprior
 from jaxeb.fitting.learned import Learned, Options, learn
@@ -75,11 +77,8 @@ def fit(
     prior = prior.matched_to(units)
     method, hyperprior = settled(units, prior, method, hyperprior, optimizer)
     result = fit_quietly(units, prior, hyperprior, method, optimizer)
-    if (
-        not is_traced(result.status, result.mean, result.prior)
-        and int(_worst(result.status)) >= Status.NOT_CONVERGED
-    ):
-        _report(units, prior, result.status)
+    if not is_traced(result.status, result.mean, result.prior):
+        _report(units, prior, np.asarray(gathered(result.status)))
     return result
 
 
@@ -153,7 +152,8 @@ def _fit_one(
         valid &= ~jnp.isnan(parameter).any()
     hyperprior = jax.tree.map(lambda x: jnp.where(jnp.isnan(x), 1, x), hyperprior)
     options = Options(hyperprior, optimizer, units.data.shape[-1])
-    learned, filled, status = learn(prior.cleaned(valid), units.cleaned(valid), method, options)
+    cleaned = prior.cleaned(valid), units.evened().cleaned(valid)
+    learned, filled, status = learn(*cleaned, method, options)
     if lone is not None:
         learned = learned._replace(pooled=learned.pooled & ~lone)
         status = jnp.where(lone, Status.TOO_FEW_UNITS, status)
@@ -165,14 +165,10 @@ def _fit_one(
     return *dataset.mean_and_sd(), status, dataset.or_nan(filled), learned
 
 
-@jax.jit
-def _worst(status: Array) -> Array:
-    """The gravest status. Every process gets the same one, or those that report it would hang."""
-    return jnp.max(status, initial=0)
-
-
-def _report(units: Units, prior: Prior, status: Array) -> None:
+def _report(units: Units, prior: Prior, status: np.ndarray) -> None:
     """Raise for the first invalid dataset of a direct call, or warn of unconverged ones."""
+    if status.max(initial=0) < Status.NOT_CONVERGED.value:
+        return
     require(batched_checks, units, prior)
     failed = status == Status.NOT_CONVERGED
     where = (

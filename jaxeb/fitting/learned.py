@@ -3,12 +3,12 @@
 import functools
 from typing import NamedTuple, TypeAlias
 
-import jax
 import optax
-from jax import Array
+from jax import Array, lax
 
 from jaxeb.core.pytree import Pytree
 from jaxeb.fitting.hyperpriors import Hyperprior
+from jaxeb.numerics.blocks import largest_array
 from jaxeb.posteriors.base import Distribution
 from jaxeb.priors.base import Prior
 from jaxeb.priors.regression import Units
@@ -57,7 +57,8 @@ class Learned(Pytree):
 
     def draws(self, keys: Array, units: Units) -> Array:
         """A joint draw for each key."""
-        return jax.vmap(self.sample, (0, None))(keys, units)
+        at_once = max(largest_array() // units.data.raw.size, 1)
+        return lax.map(lambda key: self.sample(key, units), keys, batch_size=at_once)
 
     def hyperparameters(self, training: Units, tail: Array) -> Intervals:
         """The estimated fields, with intervals that leave out `tail` on each side."""

@@ -7,8 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxeb.core.batching import block_elements
-from jaxeb.numerics.blocks import map_blocks
+from jaxeb.numerics.blocks import block_elements, map_blocks
 from jaxeb.numerics.linalg import matmul
 from jaxeb.numerics.special import normal_tail_and_density, safe_sqrt
 from jaxeb.observations.sample_variance import SampleVariance

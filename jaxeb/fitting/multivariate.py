@@ -11,7 +11,8 @@ from jaxeb.fitting.covariance_objective import Objective
 from jaxeb.fitting.covariance_search import peak
 from jaxeb.fitting.learned import Intervals, Learned, Options, learn
 from jaxeb.fitting.methods import with_known_spread
-from jaxeb.numerics.factors import Covariance, diagonals, gram, product, transform
+from jaxeb.numerics.factors import Covariance, gram, product, transform
+from jaxeb.numerics.linalg import diagonal
 from jaxeb.numerics.special import safe_sqrt
 from jaxeb.observations.multivariate_normal import (
     MultivariateNormal,
@@ -76,7 +77,7 @@ def _vectors(units: Units) -> MultivariateNormal:
 
 def _most_precise(data: MultivariateNormal) -> Array:
     """The most precise unit's estimate. Measured from there, the units keep their digits."""
-    sizes = jnp.sum(jnp.log(diagonals(data.cov)), axis=-1)
+    sizes = jnp.sum(jnp.log(diagonal(data.cov)), axis=-1)
     return lax.stop_gradient(data.y[jnp.argmin(jnp.where(data.observed, sizes, jnp.inf))])
 
 
@@ -128,7 +129,7 @@ class LearnedMultivariate(Learned):
     def posterior(self, units: Units) -> Distribution:
         conditional, residuals = self._conditional(units)
         origin, distance = conditional.mean(units.data.raw, self.centre(units), residuals)
-        variance = diagonals(self._cov(conditional, residuals))
+        variance = diagonal(self._cov(conditional, residuals))
         unit = lax.stop_gradient(jnp.sqrt(jnp.where(variance > 0, variance, 1)))
         return Affine(Gaussian(distance / unit, variance / unit / unit), origin, unit)
 
@@ -138,7 +139,7 @@ class LearnedMultivariate(Learned):
 
     def shrinkage(self, units: Units) -> Array:
         identity = jnp.eye(len(self.origin), dtype=self.origin.dtype)
-        return diagonals(self._conditional(units)[0].shrink(identity))
+        return diagonal(self._conditional(units)[0].shrink(identity))
 
     def log_marginal(self, units: Units) -> Array:
         conditional, residuals = self._conditional(units)
@@ -161,7 +162,7 @@ class LearnedMultivariate(Learned):
 
     def hyperparameters(self, training: Units, tail: Array) -> Intervals:
         data, mean, cov = _vectors(training), self.origin + self.shift, self.between.matrix
-        total = jnp.log(diagonals(data.cov) + diagonals(cov))
+        total = jnp.log(diagonal(data.cov) + diagonal(cov))
         weights = data.observed[:, None] / jnp.maximum(jnp.sum(data.observed, dtype=data.dtype), 1)
         unit = jnp.exp(jnp.sum(weights * total, axis=0) / 2)
         # In these units: sums of two coordinates above the diagonal, and differences below it.

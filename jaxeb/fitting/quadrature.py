@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxeb.fitting.objectives import SpreadPosterior
-from jaxeb.numerics.loops import batch_max, select, tabulated, write_row
+from jaxeb.numerics.loops import batch_max, remembered, select, tabulated, write_row
 from jaxeb.numerics.peaks import Peaks
 from jaxeb.priors.conjugate import Node
 
@@ -174,9 +174,8 @@ def integrate(
     column = lambda value: jnp.full(capacity, value, low.dtype)
     table = ((blank, column(-jnp.inf)), (column(peaks.best.x), column(0)))
     more = lambda state: batch_max(unspent(state[2])) & (state[0] < capacity)
-    _, count, fronts, (rows, places) = lax.while_loop(
-        more, add_node, (jnp.int32(0), jnp.int32(0), fronts, table)
-    )
+    start = (jnp.int32(0), jnp.int32(0), fronts, table)
+    _, count, fronts, (rows, places) = remembered(lax.while_loop(more, add_node, start))
 
     nodes, log_weights = tabulated(_row, rows, places, (posterior, peak), count)
     log_weights = jnp.where(skip & (jnp.arange(capacity) == 0), 0, log_weights)

@@ -13,7 +13,7 @@ from jaxeb.core.pytree import Pytree
 from jaxeb.fitting.learned import Intervals, Learned
 from jaxeb.numerics.loops import batch_max
 from jaxeb.observations.multivariate_normal import MultivariateNormal
-from jaxeb.posteriors.base import Distribution, Either, Flat
+from jaxeb.posteriors.base import Distribution, Either, Flat, Leading
 from jaxeb.posteriors.gamma_beta import Unlinked
 from jaxeb.priors.regression import Units
 
@@ -36,10 +36,12 @@ class Dataset(Pytree):
         return either(has_prior, pooled, either(data.per_theta(data.observed), raw, unknown))
 
     def _posterior(self) -> Distribution:
-        units, learned = self._clean, self.learned
+        even = self._replace(units=self.units.evened())
+        units, learned = even._clean, self.learned
         centre, link = learned.centre(units), units.data.link
         flat = Unlinked(Flat(link.clipped(centre)), centre, jnp.full_like(centre, jnp.inf), link)
-        return self._choose(learned.posterior(units), units.data.raw_distribution(), flat, Either)
+        whole = even._choose(learned.posterior(units), units.data.raw_distribution(), flat, Either)
+        return Leading(whole, *self.units.data.shape, *units.data.shape)
 
     def or_nan(self, result: Any) -> Any:
         """`result` if the dataset is valid."""

@@ -1,4 +1,4 @@
-"""Working through a long axis in blocks, so that a table with a column per item stays in cache."""
+"""Working through a long axis in blocks, so that its arrays stay in cache."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -8,14 +8,28 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_batching import sequential_vmap
 
+from jaxeb.numerics.loops import remembered
+
 Result = TypeVar("Result")
 
-_CPU_ENTRIES = 2**16
-_ACCELERATOR_ENTRIES = 2**25
+# A CPU is fastest when a block's arrays stay in cache. An accelerator wants far more at once.
+_CPU_ELEMENTS = 2**15
+_ACCELERATOR_ELEMENTS = 2**23
 
 
-def _on_cpu() -> bool:
+def on_cpu() -> bool:
+    """Whether that is JAX's default device."""
     return jax.default_backend() == "cpu"
+
+
+def block_elements() -> int:
+    """About how many elements an array should have, in work that can be split at will."""
+    return _CPU_ELEMENTS if on_cpu() else _ACCELERATOR_ELEMENTS
+
+
+def largest_array() -> int:
+    """The most elements to give one array, in work that gains from doing more at once."""
+    return 32 * block_elements()
 
 
 def split(items: Any, rows: int, pad_with_zeros: bool = False) -> Any:
@@ -24,7 +38,7 @@ def split(items: Any, rows: int, pad_with_zeros: bool = False) -> Any:
     The last block is filled up with copies of the last item, or with zeros.
     """
     length = len(jax.tree.leaves(items)[0])
-    blocks = -(-length // max((_CPU_ENTRIES if _on_cpu() else _ACCELERATOR_ENTRIES) // rows, 16))
+    blocks = -(-length // max(2 * block_elements() // rows, 16))
     size = length if blocks == 1 else -(-length // (16 * blocks)) * 16
 
     def cut(x: Array) -> Array:
@@ -49,4 +63,4 @@ def one_at_a_time(function: Callable[..., Result], *arguments: Any) -> Result:
 
     A solver then stops when its own dataset has converged, and runs one branch of each `cond`.
     """
-    return (sequential_vmap(function) if _on_cpu() else function)(*arguments)
+    return remembered((sequential_vmap(function) if on_cpu() else function)(*arguments))

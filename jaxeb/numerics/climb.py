@@ -11,6 +11,7 @@ from jax import Array, lax
 
 from jaxeb.numerics.factors import eigh
 from jaxeb.numerics.linalg import diagonal, inverse_cholesky, matmul
+from jaxeb.numerics.loops import remembered
 
 _NEWTON_STEPS = 200
 _OTHER_STEPS = 5000
@@ -123,7 +124,7 @@ def follow(
         return moved, converged, converged | stalled, optimizer_state, count + 1
 
     state = (start, jnp.asarray(skip), jnp.asarray(skip), optimizer.init(start), 0)
-    return lax.while_loop(lambda s: ~s[2] & (s[4] < steps), ascend, state)[:2]
+    return remembered(lax.while_loop(lambda s: ~s[2] & (s[4] < steps), ascend, state)[:2])
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))

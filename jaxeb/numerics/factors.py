@@ -8,36 +8,20 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxeb.numerics.blocks import one_at_a_time
+from jaxeb.numerics.linalg import diagonal, inverse_cholesky, matmul
 from jaxeb.numerics.special import safe_sqrt
 
-_SMALL = 4  # coordinates; up to here, library calls cost more than the arithmetic
 _MOST_CANCELLATION = 8  # the factor by which a whitener's last pass may magnify rounding
 _MOST_PASSES = 8
 
 
-@jax.custom_jvp
-@jax.jit  # so that each shape is traced once
-def product(a: Array, b: Array) -> Array:
-    """`a @ b` for stacks of matrices, at full precision."""
-    # Written as a broadcast and a sum, jaxlib 0.10 compiles this to wrong answers in a batch.
-    if a.shape[-1] > _SMALL:
-        return jnp.matmul(a, b, precision="highest")
-    terms = [a[..., j, None] * b[..., None, j, :] for j in range(a.shape[-1])]
-    return sum(terms[1:], terms[0])
-
-
-# One operation compiles faster than the derivatives of every term.
+# `matmul` for large stacks. It is traced once for each shape, and its derivative is one operation,
+# which compiles faster than the derivatives of every term.
+product = jax.custom_jvp(jax.jit(matmul))
 product.defjvps(
     lambda change, _, a, b: jnp.matmul(change, b, precision="highest"),
     lambda change, _, a, b: jnp.matmul(a, change, precision="highest"),
 )
-
-
-def diagonals(matrices: Array) -> Array:
-    """The diagonal of each of a stack of matrices."""
-    size = matrices.shape[-1]
-    flat = matrices.reshape(*matrices.shape[:-2], size * size)
-    return lax.slice_in_dim(flat, 0, None, size + 1, axis=-1)
 
 
 def gram(root: Array) -> Array:
@@ -57,23 +41,9 @@ svd = partial(one_at_a_time, lambda matrix: jnp.linalg.svd(matrix))
 narrow_root = partial(one_at_a_time, lambda rows: jnp.linalg.qr(rows, "r").T)
 
 
-def inverse_root(matrices: Array) -> Array:
-    """Lower triangular F with F·matrix·Fᵀ = I. Writing each row once suits large stacks."""
-    size = matrices.shape[-1]
-
-    def add_row(j: Array, factor: Array) -> Array:
-        given = lax.dynamic_index_in_dim(matrices, j, -2, keepdims=False)
-        known = transform(factor, given)[..., None, :]
-        pivot = lax.dynamic_index_in_dim(given, j, -1)[..., None] - gram(known)
-        row = ((jnp.arange(size) == j) - product(known, factor)) / jnp.sqrt(pivot)
-        return lax.dynamic_update_slice_in_dim(factor, row, j, -2)
-
-    return lax.fori_loop(0, size, add_row, jnp.zeros_like(matrices))
-
-
 def _pivoted_cholesky(matrix: Array) -> tuple[Array, Array]:
     size = len(matrix)
-    sd = safe_sqrt(diagonals(matrix))
+    sd = safe_sqrt(diagonal(matrix))
     unit = jnp.where(sd > 0, sd, 1)
     correlation = jnp.where(jnp.eye(size, dtype=bool), sd > 0, matrix / unit / unit[:, None])
 
@@ -87,7 +57,7 @@ def _pivoted_cholesky(matrix: Array) -> tuple[Array, Array]:
         left = jnp.where(jnp.arange(size) == chosen, -jnp.inf, left - column**2)
         return lax.dynamic_update_index_in_dim(columns, column, j, 0), left
 
-    columns, _ = lax.fori_loop(0, size, eliminate, (jnp.zeros_like(matrix), diagonals(correlation)))
+    columns, _ = lax.fori_loop(0, size, eliminate, (jnp.zeros_like(matrix), diagonal(correlation)))
     rest = correlation - gram(columns.T)
     # Beside a variance of 0, any covariance is too much.
     stray = ((sd == 0) & (matrix != 0)) | ~jnp.isfinite(matrix)
@@ -133,8 +103,8 @@ def whitener(matrix: Array, root: Array) -> tuple[Array, Array]:
     def whiten(state: tuple[Array, Array, Array, Array, int]) -> Any:
         factor, rows, ridge, _, count = state
         square = gram(rows)
-        step = inverse_root(square * (1 + ridge * identity))
-        cancelled = jnp.mean(transform(step**2, diagonals(square)), axis=-1)[..., None, None]
+        step = inverse_cholesky(square * (1 + ridge * identity))
+        cancelled = jnp.mean(transform(step**2, diagonal(square)), axis=-1)[..., None, None]
         done = jnp.max(jnp.where((cancelled < _MOST_CANCELLATION) & (ridge == 0), 0, 1.0)) == 0
         step = jnp.where(cancelled < jnp.inf, step, identity)
         ridge = jnp.where(cancelled < jnp.inf, 0, 8 * (ridge + size * jnp.finfo(root.dtype).eps))
@@ -143,11 +113,11 @@ def whitener(matrix: Array, root: Array) -> tuple[Array, Array]:
     no_ridge = jnp.zeros_like(matrix[..., :1, :1])
     start = (jnp.broadcast_to(identity, matrix.shape), root, no_ridge, jnp.array(False), 0)
     factor = lax.while_loop(lambda s: ~s[3] & (s[4] < _MOST_PASSES), whiten, start)[0]
-    return factor, -2 * jnp.sum(jnp.log(diagonals(factor)), axis=-1)
+    return factor, -2 * jnp.sum(jnp.log(diagonal(factor)), axis=-1)
 
 
 @whitener.defjvp
 def _whitener_jvp(primals: Any, tangents: Any) -> Any:
     factor, log_det = whitener(*primals)
     change = product(product(factor, tangents[0]), factor.mT)
-    return (factor, log_det), (-0.5 * product(change, factor), jnp.sum(diagonals(change), axis=-1))
+    return (factor, log_det), (-0.5 * product(change, factor), jnp.sum(diagonal(change), axis=-1))

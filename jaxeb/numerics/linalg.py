@@ -1,20 +1,30 @@
-"""Linear algebra on the few columns of one regression, in forms that fuse when batched."""
+"""Linear algebra on small matrices, in forms that fuse when batched."""
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 # Up to this size, library calls cost more than the arithmetic.
 _SMALL = 4
+# A CPU adds the terms of a thin product one by one, and so loses digits in a long one.
+_LONGEST_SUM = 2048
 
 
 def matmul(a: Array, b: Array) -> Array:
-    """`a @ b` for a matrix and a matrix or vector, at full precision on every device."""
+    """`a @ b` for stacks of matrices, or a matrix and a vector, at full precision on any device."""
     if b.ndim == 1:
-        return matmul(a, b[:, None])[:, 0]
-    if 0 < a.shape[1] <= _SMALL:
-        terms = [a[:, j, None] * b[j] for j in range(a.shape[1])]
+        return matmul(a, b[:, None])[..., 0]
+    length = a.shape[-1]
+    if 0 < length <= _SMALL:
+        # Written as a broadcast and a sum, jaxlib 0.10 compiles this to wrong answers in a batch.
+        terms = [a[..., j, None] * b[..., None, j, :] for j in range(length)]
         return sum(terms[1:], terms[0])
-    return jnp.matmul(a, b, precision="highest")
+    if length <= 2 * _LONGEST_SUM:
+        return jnp.matmul(a, b, precision="highest")
+    end = length - length % _LONGEST_SUM
+    left = a[..., :end].reshape(*a.shape[:-1], -1, _LONGEST_SUM)
+    right = b[..., :end, :].reshape(*b.shape[:-2], -1, _LONGEST_SUM, b.shape[-1])
+    parts = jnp.matmul(left.swapaxes(-2, -3), right, precision="highest")
+    return jnp.sum(parts, axis=-3) + matmul(a[..., end:], b[..., end:, :])
 
 
 def inner_products(rows: Array, others: Array) -> Array:
@@ -22,7 +32,7 @@ def inner_products(rows: Array, others: Array) -> Array:
     if 0 < len(rows) <= _SMALL:
         # Row by row: jaxlib 0.10 miscompiles some batched sums over a product of two broadcasts.
         return jnp.stack([jnp.sum(row * others, axis=-1) for row in rows])
-    return jnp.matmul(rows, others.T, precision="highest")
+    return matmul(rows, others.T)
 
 
 def squared_norms(rows: Array) -> Array:
@@ -36,7 +46,7 @@ def projections(columns: Array, terms: Array, used: Array | bool) -> Array:
     return jnp.sum(jnp.where(used, columns * terms, 0), axis=-1)
 
 
-def gram(columns: Array, weights: Array, used: Array | bool) -> Array:
+def weighted_gram(columns: Array, weights: Array, used: Array | bool) -> Array:
     """The columns' weighted inner products with each other. Weights are 0 unless `used`."""
     if len(columns) > 2 * _SMALL:
         return inner_products(columns * weights, columns)
@@ -44,24 +54,30 @@ def gram(columns: Array, weights: Array, used: Array | bool) -> Array:
 
 
 def inverse_cholesky(matrix: Array) -> Array:
-    """The lower triangular F with F·matrix·Fᵀ = I, so that matrix⁻¹ = FᵀF."""
-    size = len(matrix)
+    """The lower triangular F with F·matrix·Fᵀ = I, so that matrix⁻¹ = FᵀF. It takes stacks."""
+    size = matrix.shape[-1]
     if size <= 1:
         return jnp.sqrt(matrix) / matrix  # jaxlib 0.10 does not vectorise rsqrt
 
-    def eliminate(j: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
-        rest, factor = state
-        multipliers = jnp.where(jnp.arange(size) > j, rest[j] / rest[j, j], 0)[:, None]
-        return rest - multipliers * rest[j], factor - multipliers * factor[j]
+    index = jnp.arange(size)
 
-    start = (matrix, jnp.eye(size, dtype=matrix.dtype))
-    reduced, factor = lax.fori_loop(0, size - 1, eliminate, start, unroll=size <= _SMALL)
-    return factor * lax.rsqrt(diagonal(reduced))[:, None]
+    def eliminate(j: Array, rest: Array) -> Array:
+        """The factor takes the places below the diagonal as they are cleared."""
+        row = lax.dynamic_index_in_dim(rest, j, -2, allow_negative_indices=False)
+        pivot = lax.dynamic_index_in_dim(row, j, -1, allow_negative_indices=False)
+        multipliers = (row / pivot).mT
+        cleared = jnp.where(index == j, -multipliers, rest - multipliers * row)
+        return jnp.where(index[:, None] > j, cleared, rest)
+
+    reduced = lax.fori_loop(0, size - 1, eliminate, matrix, unroll=size <= _SMALL)
+    factor = jnp.where(index[:, None] > index, reduced, index[:, None] == index)
+    return factor * lax.rsqrt(diagonal(reduced))[..., None]
 
 
 def diagonal(matrix: Array) -> Array:
-    """The diagonal of a square matrix, without a gather."""
-    return jnp.sum(jnp.where(jnp.eye(len(matrix), dtype=bool), matrix, 0), axis=1)
+    """The diagonal of a square matrix, or of each of a stack, without a gather."""
+    size = matrix.shape[-1]
+    return lax.slice_in_dim(matrix.reshape(*matrix.shape[:-2], size * size), 0, None, size + 1, -1)
 
 
 def orthogonalise(rows: Array, weights: Array) -> tuple[Array, Array]:

@@ -6,10 +6,15 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
+from jax.ad_checkpoint import checkpoint_name
 from jax.custom_batching import custom_vmap
 
 Term = TypeVar("Term")
+
+_ROWS_PER_SKIP = 4
+_REMEMBERED = "jaxeb: remembered"
 
 
 @custom_vmap
@@ -30,6 +35,17 @@ def _batch_max_rule(size: int, batched: list[bool], value: Array) -> tuple[Array
 def select(flag: Array | bool, if_true: Term, if_false: Term) -> Term:
     """`jnp.where` for pytrees."""
     return jax.tree.map(lambda a, b: jnp.where(flag, a, b), if_true, if_false)
+
+
+def recomputed(function: Callable[..., Term]) -> Callable[..., Term]:
+    """`function`, whose backward pass repeats all but what is `remembered`, to stay in cache."""
+    policy = jax.checkpoint_policies.save_only_these_names(_REMEMBERED)
+    return jax.checkpoint(function, prevent_cse=False, policy=policy)
+
+
+def remembered(found: Term) -> Term:
+    """Mark the result of a search, which is far cheaper to keep than to find again."""
+    return jax.tree.map(lambda x: checkpoint_name(x, _REMEMBERED), found)
 
 
 def zeros_like_result(function: Callable[..., Term], *arguments: Any) -> Term:
@@ -54,10 +70,13 @@ def _sum_first_jvp(term: Callable[..., Any], primals: Any, tangents: Any) -> Any
     count = primals[2]
 
     def total(rows: Any, inputs: Any) -> Any:
+        def add(total: Any, row: Any, used: Array) -> tuple[Any, None]:
+            return jax.tree.map(
+                lambda a, b: a + jnp.where(used, b, 0), total, term(row, inputs)
+            ), None
+
         zeros = zeros_like_result(term, read_row(rows, count), inputs)
-        step = _skipping(lambda row: term(row, inputs), zeros, count)
-        add = lambda total, numbered: (jax.tree.map(jnp.add, total, step(numbered)), None)
-        return lax.scan(add, zeros, _numbered(rows))[0]
+        return _reversible_scan(add, zeros, rows, count)[0]
 
     return sum_first(term, *primals), jax.jvp(total, primals[:2], tangents[:2])[1]
 
@@ -79,14 +98,14 @@ def tabulated(
 
 @tabulated.defjvp
 def _tabulated_jvp(function: Callable[..., Any], primals: Any, tangents: Any) -> Any:
-    table, rows, inputs, count = primals
+    _, rows, inputs, count = primals
 
     def refill(rows: Any, inputs: Any) -> Any:
-        numbered = _numbered(rows)
-        zeros = jax.tree.map(jnp.zeros_like, read_row(table, count))
-        filled = lax.map(_skipping(lambda row: function(row, inputs), zeros, count), numbered)
-        keep = jax.vmap(lambda j, row: jnp.where(j < count, row, jnp.zeros_like(row)))
-        return jax.tree.map(partial(keep, numbered[0]), filled)
+        def fill(_: None, row: Any, used: Array) -> tuple[None, Any]:
+            blank = lambda x: jnp.where(used, x, jnp.zeros_like(x))
+            return None, jax.tree.map(blank, function(row, inputs))
+
+        return _reversible_scan(fill, None, rows, count)[1]
 
     return tabulated(function, *primals), jax.jvp(refill, (rows, inputs), tangents[1:3])[1]
 
@@ -94,17 +113,33 @@ def _tabulated_jvp(function: Callable[..., Any], primals: Any, tangents: Any) ->
 def _fold(step: Callable[[Array, Any, Term], Term], start: Term, rows: Any, count: Array) -> Term:
     # Each row is read a turn early. Fused into the arithmetic, that read stops its vectorisation.
     turn = lambda j, state: (read_row(rows, j + 1), step(j, *state))
-    return lax.fori_loop(0, batch_max(count), turn, (read_row(rows, jnp.int32(0)), start))[1]
+    state = (read_row(rows, jnp.int32(0)), start)
+    return remembered(lax.fori_loop(0, batch_max(count), turn, state)[1])
 
 
-def _numbered(rows: Any) -> tuple[Array, Any]:
-    return jnp.arange(len(jax.tree.leaves(rows)[0]), dtype=jnp.int32), rows
+def _reversible_scan(step: Callable[..., Any], start: Any, rows: Any, count: Array) -> Any:
+    """`lax.scan` of `step(state, row, used)`, which does little past `count` and stores no steps.
 
+    Rows are skipped a few at a time, because in reverse even a skip passes over every input.
+    """
+    length, needed = len(jax.tree.leaves(rows)[0]), batch_max(count)
+    size = min(_ROWS_PER_SKIP, length)
+    numbers = np.arange(-(-length // size) * size, dtype=np.int32).reshape(-1, size)
 
-def _skipping(function: Callable[[Any], Term], zeros: Term, count: Array) -> Callable[..., Term]:
-    """`function` of a numbered row: skipped past `count`, and recomputed in the backward pass."""
-    length = batch_max(count)
-    return jax.checkpoint(lambda row: lax.cond(row[0] < length, function, lambda _: zeros, row[1]))
+    def in_groups(x: Array) -> Array:
+        padded = jnp.concatenate([x, *[x[:1]] * (numbers.size - length)])
+        return padded.reshape(*numbers.shape, *x.shape[1:])
+
+    one = jax.checkpoint(lambda state, row: step(state, row[1], row[0] < count), prevent_cse=False)
+    run = jax.jit(lambda state, group: lax.scan(one, state, group))
+
+    @partial(jax.checkpoint, prevent_cse=False)
+    def run_or_skip(state: Any, group: Any) -> Any:
+        skip = lambda state, group: (state, zeros_like_result(run, state, group)[1])
+        return lax.cond(group[0][0] < needed, run, skip, state, group)
+
+    state, table = lax.scan(run_or_skip, start, (numbers, jax.tree.map(in_groups, rows)))
+    return state, jax.tree.map(lambda x: x.reshape(numbers.size, *x.shape[2:])[:length], table)
 
 
 def read_row(table: Term, j: Array) -> Term:

@@ -3,16 +3,35 @@
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+_FEW = 256  # values; comparing all their pairs is faster than any sort
 _IN_BOUNDS: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
 
 
 def _integer_like(dtype: np.dtype) -> np.dtype:
     """Positive floats are ordered as their bits are, when read as integers of this type."""
     return np.dtype(f"int{8 * dtype.itemsize}")
+
+
+def _keys(values: Array) -> Array:
+    """Integers in the same order as the floats."""
+    bits = lax.bitcast_convert_type(jnp.abs(values), _integer_like(values.dtype))
+    return jnp.where(values < 0, -bits, bits)
+
+
+@jax.custom_jvp
+def sort(values: Array) -> Array:
+    """As `jnp.sort` for a vector. A CPU sorts integers four times as fast as floats."""
+    keys = lax.sort(_keys(values), is_stable=False)
+    sizes = lax.bitcast_convert_type(jnp.abs(keys), values.dtype)
+    return jnp.where(keys < 0, -sizes, sizes)
+
+
+sort.defjvps(lambda change, _, values: change[jnp.argsort(values)])
 
 
 def largest_passing(passes: Callable[[Array], Array], limit: float, dtype: np.dtype) -> Array:
@@ -39,9 +58,10 @@ def below_and_equal(values: Array, slack: Array) -> tuple[Array, Array]:
     A run of neighbours may count as equal if it is no longer than the `slack` of any of them.
     XLA's CPU sort is slow, so this deals each run of values into as many cells, and repeats.
     """
-    bits = lax.bitcast_convert_type(jnp.abs(values), _integer_like(values.dtype))
-    keys = jnp.where(values < 0, -bits, bits)
-    blank = jnp.zeros(len(keys), jnp.int32)
+    keys, blank = _keys(values), jnp.zeros(len(values), jnp.int32)
+    if len(keys) <= _FEW:
+        count = lambda tally, key: ((tally[0] + (key < keys), tally[1] + (key == keys)), None)
+        return lax.scan(count, (blank, blank), keys, unroll=8)[0]
     read = lambda table, places: table.at[places].get(**_IN_BOUNDS)
     distance = lambda a, b: (b - a).view(f"uint{8 * keys.itemsize}").astype(slack.dtype)
 

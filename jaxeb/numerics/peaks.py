@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
-from jaxeb.numerics.loops import batch_max, select, write_row
+from jaxeb.numerics.loops import batch_max, remembered, select, write_row
 from jaxeb.numerics.newton import Maximum, maximise
 
 _SPACING = 0.6
@@ -82,7 +82,7 @@ def find_peaks(
     one, other = lax.fori_loop(0, 1 + any_contested.astype(jnp.int32), climb_next, (blank, blank))
     (best, height), (rival, lower) = select(one[1] < other[1], (other, one), (one, other))
     knots = first + spacing * jnp.arange(_MAX_KNOTS, dtype=first.dtype)
-    return Peaks(best, rival, (height, lower), knots, values)
+    return remembered(Peaks(best, rival, (height, lower), knots, values))
 
 
 def _scan(

@@ -6,6 +6,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxeb.numerics.loops import remembered
+
 _MAX_STEPS = 100
 
 
@@ -56,4 +58,5 @@ def find_root(
     far = jnp.full_like(start, jnp.inf)
     bracket = Bracket(-far, far, jnp.full_like(start, stride))
     state = (start, bracket, done | ~jnp.isfinite(start), 0)
-    return lax.while_loop(lambda s: ~jnp.all(s[2]) & (s[3] < _MAX_STEPS), improve, state)[0]
+    root = lax.while_loop(lambda s: ~jnp.all(s[2]) & (s[3] < _MAX_STEPS), improve, state)[0]
+    return remembered(root)

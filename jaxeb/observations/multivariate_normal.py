@@ -8,7 +8,8 @@ from jax import Array, lax
 
 from jaxeb.core.arrays import ArrayLike, Shape, shape_of
 from jaxeb.core.checks import Check
-from jaxeb.numerics.factors import cholesky, diagonals, transform
+from jaxeb.numerics.factors import cholesky, transform
+from jaxeb.numerics.linalg import diagonal
 from jaxeb.observations.base import Observation
 from jaxeb.observations.normal import float32_check
 from jaxeb.posteriors.base import Affine, Distribution
@@ -60,7 +61,7 @@ class MultivariateNormal(Observation):
         return ~unbounded(self.cov)
 
     def checks(self) -> list[Check]:
-        ignored, variances = ~self.observed, diagonals(self.cov)
+        ignored, variances = ~self.observed, diagonal(self.cov)
         mask_it = (
             "Leave a missing unit out with `where=`. For one missing coordinate, give a typical "
             "`y` and a very large variance."
@@ -85,7 +86,7 @@ class MultivariateNormal(Observation):
         return theta + correlated_noise(key, self.only(self.observed).cov, self.y.shape)
 
     def raw_distribution(self) -> Distribution:
-        se = jnp.sqrt(diagonals(self.cov))
+        se = jnp.sqrt(diagonal(self.cov))
         correlation = self.cov / se[..., None] / se[..., None, :]
         return Affine(_Correlated(jnp.zeros_like(se), jnp.ones_like(se), correlation), self.y, se)
 
@@ -106,7 +107,7 @@ def correlated_noise(key: Array, cov: Array, shape: Shape) -> Array:
 
 def unbounded(cov: Array) -> Array:
     """Which of the matrices have every variance infinite."""
-    return jnp.min(diagonals(cov), axis=-1) == jnp.inf
+    return jnp.min(diagonal(cov), axis=-1) == jnp.inf
 
 
 def require_square(cov: ArrayLike, size: int) -> None:
@@ -126,7 +127,7 @@ def require_square(cov: ArrayLike, size: int) -> None:
 def covariance_checks(cov: Array, ignored: Array, remedy: str, definite: bool) -> list[Check]:
     """Require each matrix that is not `ignored` to be a covariance."""
     cov, skipped = lax.stop_gradient(cov), ignored[..., None, None]
-    sd = jnp.sqrt(jnp.abs(diagonals(cov)))
+    sd = jnp.sqrt(jnp.abs(diagonal(cov)))
     symmetric = jnp.abs(cov - cov.mT) <= 1e-3 * sd[..., None] * sd[..., None, :]
     root, unexplained = cholesky(cov / 2 + cov.mT / 2)
     ok = unexplained < 1e-4

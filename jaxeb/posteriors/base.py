@@ -3,7 +3,8 @@
 import jax.numpy as jnp
 from jax import Array
 
-from jaxeb.core.pytree import Pytree
+from jaxeb.core.arrays import lengthened
+from jaxeb.core.pytree import Pytree, static
 from jaxeb.numerics.loops import select
 
 
@@ -99,6 +100,25 @@ class Either(Distribution):
         return select(
             self.flag, *(d.quantile(probability, side, near) for d in (self.first, self.second))
         )
+
+
+class Leading(Distribution):
+    """The first `count` of a distribution's `length` units."""
+
+    whole: Distribution
+    count: int = static()
+    length: int = static()
+
+    def mean_and_sd(self) -> tuple[Array, Array]:
+        mean, sd = self.whole.mean_and_sd()
+        return mean[: self.count], sd[: self.count]
+
+    def tail(self, x: Array, side: Array | int, inclusive: bool) -> Array:
+        return self.whole.tail(lengthened(x, self.length), side, inclusive)[: self.count]
+
+    def quantile(self, probability: Array, side: Array | int, near: tuple[Array, Array]) -> Array:
+        near = lengthened(near[0], self.length), lengthened(near[1], self.length)
+        return self.whole.quantile(probability, side, near)[: self.count]
 
 
 class Flat(Distribution):

@@ -7,11 +7,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 from numpy.polynomial.legendre import leggauss
 
+from jaxeb.core.pytree import Pytree
 from jaxeb.numerics.special import safe_sqrt
-from jaxeb.posteriors.base import Component
 from jaxeb.posteriors.mixture import solve_quantile
 
-_POINTS, _WEIGHTS = leggauss(6)
+POINTS_PER_PANEL = 6
+_POINTS, _WEIGHTS = leggauss(POINTS_PER_PANEL)
 
 
 def _rule(lower: Array, upper: Array) -> tuple[Array, Array]:
@@ -21,7 +22,7 @@ def _rule(lower: Array, upper: Array) -> tuple[Array, Array]:
     return lower + half * column(1 + _POINTS), half * column(_WEIGHTS)
 
 
-class Panels(Component):
+class Panels(Pytree):
     """Each unit's distribution on the link's scale.
 
     Attributes:
@@ -66,10 +67,6 @@ class Panels(Component):
         lower, upper = jnp.maximum(inner(-1), self.edges[0]), jnp.minimum(inner(1), self.edges[-1])
         return (lower + upper) / 2, ((upper - lower) / 2) ** 2
 
-    def mean_and_sd(self) -> tuple[Array, Array]:
-        mean, variance = self.moments()
-        return mean, safe_sqrt(variance)
-
     def _ends(self, side: int) -> Array:
         return self.edges[1:] if side > 0 else self.edges[:-1]
 
@@ -78,6 +75,7 @@ class Panels(Component):
         return lax.cumsum(jnp.sum(self.masses, axis=0), axis=0, reverse=side > 0)
 
     def tail_and_density(self, x: Array, side: Array | int) -> tuple[Array, Array, Array]:
+        """As for a `Component`."""
         inside = jnp.clip(x, self.edges[0], self.edges[-1])
         inner = jnp.minimum(side * self.edges[:-1], side * self.edges[1:])
         whole = inner > side * inside
@@ -96,17 +94,10 @@ class Panels(Component):
         height, slope = jax.jvp(density, (inside,), (jnp.ones_like(inside),))
         return jnp.clip(tail, 0, 1), height, slope
 
-    def tail(self, x: Array, side: Array | int, inclusive: bool) -> Array:
-        return self.tail_and_density(x, side)[0]
-
     def _tail_and_density(self, x: Array, probability: Array, side: Array) -> tuple[Array, ...]:
         return self.tail_and_density(x, side)
 
-    def quantile(self, probability: Array, side: Array | int, near: tuple[Array, Array]) -> Array:
-        error = float(jnp.finfo(self.edges.dtype).eps) ** 0.7
-        return solve_quantile(self, probability, side, self.mean_and_sd(), error)
-
-    def sample(self, key: Array) -> Array:
-        level = jax.random.uniform(key, self.log_total.shape, self.edges.dtype, 1e-7, 1 - 1e-7)
-        side = jnp.where(level < 0.5, -1, 1).astype(level.dtype)
-        return self.quantile(jnp.minimum(level, 1 - level), side, self.mean_and_sd())
+    def quantile(self, probability: Array, side: Array | int) -> Array:
+        """The point with `probability` beyond it."""
+        (mean, variance), error = self.moments(), float(jnp.finfo(self.edges.dtype).eps) ** 0.7
+        return solve_quantile(self, probability, side, (mean, safe_sqrt(variance)), error)

@@ -2,8 +2,10 @@
 
 import math
 from collections.abc import Callable
-from typing import Self, TypeVar
+from functools import partial
+from typing import Any, Self, TypeVar
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -11,8 +13,10 @@ from jaxeb.core.pytree import Pytree
 from jaxeb.numerics.blocks import map_blocks
 from jaxeb.numerics.landmarks import contours, mode, sort_few
 from jaxeb.numerics.linalg import matmul
+from jaxeb.numerics.special import safe_sqrt
 from jaxeb.observations.base import Observation
-from jaxeb.posteriors.panels import Panels
+from jaxeb.posteriors.base import Component
+from jaxeb.posteriors.panels import POINTS_PER_PANEL, Panels
 from jaxeb.priors.base import Prior
 from jaxeb.priors.regression import Units
 
@@ -21,6 +25,7 @@ Result = TypeVar("Result")
 # Panels end where the likelihood, or the prior, has fallen this far from its peak.
 _FALLS = (0.5, 2.0, 4.5, 8.0, 13.0, 20.0, 30.0)
 _BRIDGE = 7  # panels between the two peaks, where the posterior lies if they disagree
+_POINTS = POINTS_PER_PANEL * (4 * len(_FALLS) + _BRIDGE)
 
 
 class Joint(Pytree):
@@ -57,6 +62,18 @@ class Integrator(Pytree):
         marks = contours(lambda z: data.log_density(data.link.inverse(z)), peaks, _FALLS)
         return cls(units, peaks, marks, start)
 
+    def thinned(self, most: int) -> Self:
+        """At most this many of the observed units, evenly spaced."""
+        observed = self.units.data.observed
+        if len(observed) <= most:
+            return self
+        seen = jnp.cumsum(observed)
+        ranks = jnp.arange(most) * jnp.maximum(seen[-1] // most, 1)
+        chosen = jnp.minimum(jnp.searchsorted(seen, ranks, side="right"), len(seen) - 1)
+        units, peaks = jax.tree.map(lambda x: x[chosen], (self.units, self.peaks))
+        units = units._replace(data=units.data.only(ranks < seen[-1]))
+        return type(self)(units, peaks, self.marks[:, chosen], self.start)
+
     def joint(self, prior: Prior) -> Joint:
         """The density under `prior`, moved by the covariates and the offset."""
         data, covariates, offset = self.units.data, self.units.covariates, self.units.offset
@@ -73,14 +90,14 @@ class Integrator(Pytree):
         joint = lax.stop_gradient(self.joint(prior))
         return mode(joint.log_prior, self.start + joint.shift)
 
-    def summarise(self, prior: Prior, summary: Callable[[Panels], Result]) -> Result:
-        """`summary(self.posterior(prior))`, for a few units at a time."""
+    def summarise(self, prior: Prior, summary: Callable[..., Result], *per_unit: Array) -> Result:
+        """`summary(self.posterior(prior), *per_unit)`, for a few units at a time."""
 
-        def of_block(block: tuple[Units, Array, Array]) -> Result:
-            units, peaks, marks = block
-            return summary(Integrator(units, peaks, marks.T, self.start).posterior(prior))
+        def of_block(block: tuple[Any, ...]) -> Result:
+            units, peaks, marks, *rest = block
+            return summary(Integrator(units, peaks, marks.T, self.start).posterior(prior), *rest)
 
-        return map_blocks(of_block, (self.units, self.peaks, self.marks.T), rows=64)
+        return map_blocks(of_block, (self.units, self.peaks, self.marks.T, *per_unit), _POINTS)
 
     def posterior(self, prior: Prior) -> Panels:
         """Each unit's posterior. Its `log_total` is the log marginal likelihood."""
@@ -101,3 +118,32 @@ class Integrator(Pytree):
             "probability": (-40, digits),
         }
         return Panels.of(joint, sort_few(jnp.clip(edges, *limits[data.domain])))
+
+
+class Integrated(Component):
+    """The posteriors under one prior, on the link's scale. Only a block of panels is ever held."""
+
+    integrator: Integrator
+    prior: Prior
+
+    def moments(self) -> tuple[Array, Array]:
+        return self.integrator.summarise(self.prior, Panels.moments)
+
+    def mean_and_sd(self) -> tuple[Array, Array]:
+        mean, variance = self.moments()
+        return mean, safe_sqrt(variance)
+
+    def tail_and_density(self, x: Array, side: Array | int) -> tuple[Array, Array, Array]:
+        return self.integrator.summarise(self.prior, partial(Panels.tail_and_density, side=side), x)
+
+    def tail(self, x: Array, side: Array | int, inclusive: bool) -> Array:
+        return self.tail_and_density(x, side)[0]
+
+    def quantile(self, probability: Array, side: Array | int, near: tuple[Array, Array]) -> Array:
+        return self.integrator.summarise(self.prior, lambda own: own.quantile(probability, side))
+
+    def sample(self, key: Array) -> Array:
+        like = self.integrator.peaks
+        level = jax.random.uniform(key, like.shape, like.dtype, 1e-7, 1 - 1e-7)
+        tail, side = jnp.minimum(level, 1 - level), jnp.where(level < 0.5, -1, 1).astype(like.dtype)
+        return self.integrator.summarise(self.prior, Panels.quantile, tail, side)

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxeb.core.pytree import Pytree
+from jaxeb.numerics.order import sort
 from jaxeb.posteriors.links import IDENTITY
 from jaxeb.priors.regression import Units
 
@@ -96,9 +97,7 @@ def scale_grid(rough: Rough, centre: Array, size: int) -> Array:
 
 def ordered(rough: Rough) -> Array:
     """The used estimates in order, followed by copies of the largest."""
-    return lax.sort(
-        jnp.where(rough.used, rough.estimate, rough.extreme(rough.estimate, 1)), is_stable=False
-    )
+    return sort(jnp.where(rough.used, rough.estimate, rough.extreme(rough.estimate, 1)))
 
 
 def support_grid(units: Units, rough: Rough, values: Array, size: int) -> tuple[Array, Array]:

@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxeb.core.pytree import Pytree
+from jaxeb.numerics.linalg import matmul
 from jaxeb.numerics.special import safe_sqrt, shares
 from jaxeb.numerics.stirling import HALF_LOG_TWO_PI
 from jaxeb.observations.base import Observation
@@ -15,7 +16,7 @@ from jaxeb.observations.normal import Normal
 from jaxeb.posteriors.links import FAR
 from jaxeb.priors.regression import Units
 
-_NODES, _WEIGHTS = np.polynomial.hermite_e.hermegauss(9)
+_NODES = {4: 9, 8: 17}  # of Gauss and Hermite's rule, by the float type's size
 _IMPOSSIBLE = -1e30  # a log likelihood of −∞, which can still be subtracted from itself
 _MODE_STEPS = 30
 _NEGLIGIBLE = 40  # in log likelihood
@@ -64,7 +65,8 @@ class Kernels(Pytree):
 
     def depth(self, data: Observation) -> int:
         """How many values each entry of a table is computed from."""
-        return 1 if self.variances is None or isinstance(data, Normal) else len(_NODES)
+        closed = self.variances is None or isinstance(data, Normal)
+        return 1 if closed else _NODES[data.dtype.itemsize]
 
     def table(self, units: Units, weights: Array | None = None) -> Table:
         """The table for cleaned units.
@@ -115,8 +117,9 @@ def _by_quadrature(
     """Gauss-Hermite quadrature around each posterior's mode, in u = (link(θ) − centre)/sd."""
     inputs = (data, points, centres, sd * unit)
     mode, width = _mode(*lax.stop_gradient((*inputs, weights)))
-    nodes = _NODES[:, None, None].astype(data.dtype)
-    log_rule = np.log(_WEIGHTS / math.sqrt(2 * math.pi)) + _NODES**2 / 2
+    rule, widths = np.polynomial.hermite_e.hermegauss(_NODES[data.dtype.itemsize])
+    nodes = rule[:, None, None].astype(data.dtype)
+    log_rule = np.log(widths / math.sqrt(2 * math.pi)) + rule**2 / 2
     theta, logs = _integrand(mode + width * nodes, *inputs)
     logs += log_rule[:, None, None].astype(data.dtype)
     top = lax.stop_gradient(jnp.max(logs, axis=0))
@@ -187,6 +190,9 @@ def combine(weights: Array, log_likelihood: Array) -> tuple[Array, Array]:
     weights, used = weights[:, None], weights[:, None] > 0
     logs = log_likelihood + jnp.where(used, jnp.log(jnp.where(used, weights, 1)), -jnp.inf)
     top = lax.stop_gradient(jnp.max(logs, axis=0))
-    terms = weights * jnp.exp(jnp.minimum(log_likelihood - top, jnp.where(used, 85, 20)))
+    ratios = jnp.exp(jnp.minimum(log_likelihood - top, jnp.where(used, 85, 20)))
+    terms = weights * ratios
     total = jnp.sum(terms, axis=0)
-    return terms * (1 / total), top + jnp.log(total)
+    # As a product of matrices, the Hessian in many weights needs no table for each of them.
+    marginal = matmul(weights.T, ratios)[0] if len(weights) > 4 else total
+    return terms * (1 / total), top + jnp.log(marginal)

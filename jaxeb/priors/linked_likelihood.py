@@ -10,14 +10,14 @@ from jax import Array, lax
 from jaxeb.core.pytree import static
 from jaxeb.numerics.linalg import (
     diagonal,
-    gram,
     inverse_cholesky,
     log_diagonal,
     matmul,
     projections,
     solve,
+    weighted_gram,
 )
-from jaxeb.numerics.loops import select
+from jaxeb.numerics.loops import batch_max, remembered, select
 from jaxeb.posteriors.links import FAR
 from jaxeb.priors.conjugate import Likelihood, Model, Node
 from jaxeb.priors.linked_integral import integrate
@@ -67,7 +67,9 @@ class LinkedLikelihood(Likelihood):
         centred = jnp.where(
             observed, columns - mean_row[:, None] * (model.design.intercept is None), 0
         )
-        precision = gram(centred, observed / jnp.maximum(count, 1), observed) / pair.slope_sd**2
+        precision = (
+            weighted_gram(centred, observed / jnp.maximum(count, 1), observed) / pair.slope_sd**2
+        )
         one = jnp.ones_like(count)
         draft = cls(
             model,
@@ -141,7 +143,7 @@ class LinkedLikelihood(Likelihood):
         return solve(root, projections(self.columns, weights * shifts, self.observed)), root
 
     def _root(self, weights: Array, extra: Array | int) -> Array:
-        matrix = gram(self.columns, weights, self.observed) + extra
+        matrix = weighted_gram(self.columns, weights, self.observed) + extra
         ridge = jnp.where(self.residual_df < 0, 1, 1e-12).astype(matrix.dtype)
         # A level of a factor with no events has its maximum at infinity, where this is singular.
         ridge += (
@@ -235,8 +237,12 @@ def _newton(likelihood: LinkedLikelihood, spread: Array, restricted: bool) -> Ar
         gradient, weights, extra = likelihood._derivatives(coef, spread, restricted)
         root = likelihood._root(weights, extra)
         if likelihood.pair.bounded:  # such a likelihood need not be concave
-            cautious = likelihood._root(jnp.abs(weights), likelihood.slope_precision * restricted)
-            root = select(jnp.isfinite(jnp.sum(root)), root, cautious)
+            concave, precision = (
+                jnp.isfinite(jnp.sum(root)),
+                likelihood.slope_precision * restricted,
+            )
+            cautious = lambda: select(concave, root, likelihood._root(jnp.abs(weights), precision))
+            root = lax.cond(batch_max(~concave), cautious, lambda: root)
         step = solve(root, gradient)
         moves = matmul(likelihood.columns.T, step)
         longest = jnp.max(jnp.where(moves > 0, moves, -moves))  # XLA is slow with `abs` here
@@ -250,7 +256,7 @@ def _newton(likelihood: LinkedLikelihood, spread: Array, restricted: bool) -> Ar
     if not len(likelihood.columns):
         return likelihood.start
     state = (likelihood.start, jnp.array(False), 0)
-    return lax.while_loop(lambda s: ~s[1] & (s[2] < _MAX_STEPS), improve, state)[0]
+    return remembered(lax.while_loop(lambda s: ~s[1] & (s[2] < _MAX_STEPS), improve, state)[0])
 
 
 _mode = jax.custom_jvp(_newton, nondiff_argnums=(2,))

@@ -10,15 +10,8 @@ from jax import Array, lax
 from jaxeb.core.arrays import ArrayLike, Shape, broadcast, shape_of
 from jaxeb.core.checks import Check
 from jaxeb.core.pytree import Pytree
-from jaxeb.numerics.factors import (
-    Covariance,
-    cholesky,
-    diagonals,
-    gram,
-    product,
-    transform,
-    whitener,
-)
+from jaxeb.numerics.factors import Covariance, cholesky, gram, product, transform, whitener
+from jaxeb.numerics.linalg import diagonal
 from jaxeb.observations.base import Observation
 from jaxeb.observations.multivariate_normal import (
     MultivariateNormal,
@@ -153,7 +146,7 @@ class Conditional(Pytree):
     def of(cls, marginal: Marginal) -> Self:
         """The posteriors of the units of `marginal`."""
         noise, prior = marginal.noise.matrix, marginal.prior.matrix
-        from_prior = (diagonals(prior) < diagonals(noise)) | ~marginal.observed[:, None]
+        from_prior = (diagonal(prior) < diagonal(noise)) | ~marginal.observed[:, None]
         with_y = jnp.where(from_prior[..., None], prior, -noise)
         return cls(marginal, from_prior, product(with_y, marginal.whiteners.mT))
 

@@ -7,7 +7,6 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxeb.numerics.linalg import (
-    gram,
     inner_products,
     inverse_cholesky,
     log_diagonal,
@@ -15,8 +14,9 @@ from jaxeb.numerics.linalg import (
     projections,
     solve,
     squared_norms,
+    weighted_gram,
 )
-from jaxeb.numerics.loops import select
+from jaxeb.numerics.loops import batch_max, select
 from jaxeb.numerics.special import reciprocal
 from jaxeb.observations.normal import Normal
 from jaxeb.priors.conjugate import Likelihood, Model, Node
@@ -85,7 +85,7 @@ class NormalLikelihood(Likelihood):
         size = len(self.columns)
         used = True if self.model.design.basis is None else self.variance < jnp.inf
         undetermined = (self.residual_df < 0) * jnp.eye(size, dtype=weights.dtype)
-        root = inverse_cholesky(gram(self.columns, weights, used) + undetermined)
+        root = inverse_cholesky(weighted_gram(self.columns, weights, used) + undetermined)
         coef, residuals = jnp.zeros(size, weights.dtype), self.y
         # With covariates, a second round clears the rounding that huge weights would magnify.
         for _ in range(min(size, 2)):
@@ -154,9 +154,13 @@ def _one_minus_leverage(fit: _Regression, columns: Array) -> Array:
     whitened = jnp.broadcast_to(matmul(fit.root, columns), (len(columns), len(fit.weights)))
     leverage = fit.weights * jnp.sum(whitened**2, axis=0)
     high = leverage > 0.9
-    slots = jnp.arange(1, len(columns) / 0.9 + 1, dtype=jnp.int32)
-    selected = high & (jnp.cumsum(high) == slots[:, None])
-    rows = inner_products(selected.astype(columns.dtype), whitened)
-    others = jnp.sum(jnp.where(selected, 0, fit.weights * matmul(rows, whitened) ** 2), axis=-1)
-    stable = jnp.sum(selected * others[:, None], axis=0) * fit.weights
-    return jnp.where(high, stable / jnp.where(high, leverage, 1), 1 - leverage)
+
+    def by_the_others() -> Array:
+        slots = jnp.arange(1, len(columns) / 0.9 + 1, dtype=jnp.int32)
+        selected = high & (jnp.cumsum(high) == slots[:, None])
+        rows = inner_products(selected.astype(columns.dtype), whitened)
+        squares = jnp.where(selected, 0, fit.weights * matmul(rows, whitened) ** 2)
+        stable = jnp.sum(selected * jnp.sum(squares, axis=-1)[:, None], axis=0) * fit.weights
+        return jnp.where(high, stable / jnp.where(high, leverage, 1), 1 - leverage)
+
+    return lax.cond(batch_max(jnp.max(leverage) > 0.9), by_the_others, lambda: 1 - leverage)

@@ -2,13 +2,15 @@
 
 from typing import ClassVar, Self
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxeb.core.arrays import ArrayLike, as_float, broadcast, shape_of
+from jaxeb.core.arrays import ArrayLike, as_float, broadcast, lengthened, shape_of
 from jaxeb.core.checks import Check
 from jaxeb.core.frames import column_names
 from jaxeb.core.pytree import Pytree
+from jaxeb.core.threads import even_length
 from jaxeb.numerics.linalg import matmul, orthogonalise
 from jaxeb.observations.base import Observation
 
@@ -77,6 +79,16 @@ class Units(Pytree):
     def instructive(self) -> Self:
         """A copy in which only the units that a prior is learned from are observed."""
         return self._replace(data=self.data.only(self.data.instructive))
+
+    def evened(self) -> Self:
+        """One dataset, with any unobserved units added that make its loops run faster."""
+        (length,) = self.data.shape
+        if (even := even_length(length)) == length:
+            return self
+        padded = jax.tree.map(lambda x: lengthened(x, even), self)
+        mask = 1 if padded.data._mask is None else padded.data._mask
+        mask = jnp.where(jnp.arange(even) < length, mask, 0).astype(self.data.dtype)
+        return padded._replace(data=padded.data._replace(_mask=mask))
 
     def cleaned(self, valid: Array) -> Self:
         """A copy with no NaN to reach a gradient. If not `valid`, no unit is observed."""
@@ -162,8 +174,8 @@ class Design(Pytree):
         return jnp.clip(matmul(self.basis, rows), -1e9, 1e9)
 
     def known(self, units: Units) -> Array:
-        """The part of each unit's centre that is not estimated."""
-        centre = jnp.zeros(units.data.shape, units.data.dtype)
+        """The part of each unit's centre that is not estimated: `(k,)`, or `(1,)` if shared."""
+        centre = jnp.zeros(1, units.data.dtype)
         if self.intercept is not None:
             centre += self.intercept
         if self.coef is not None and units.covariates is not None:

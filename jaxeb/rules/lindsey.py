@@ -15,6 +15,7 @@ from scipy.special import ndtr, ndtri
 from jaxeb.numerics.blocks import one_at_a_time
 from jaxeb.numerics.climb import climb, implicit_maximum
 from jaxeb.numerics.linalg import matmul, orthogonalise
+from jaxeb.numerics.order import sort
 from jaxeb.numerics.splines import natural_spline
 
 _FEWEST_UNITS = 20
@@ -44,7 +45,7 @@ def log_ratio_derivatives(
     Returns:
         s′ and s″ at x, whether the data could support a fit, and whether it converged.
     """
-    k, ordered = len(x), jnp.sort(x)
+    k, ordered = len(x), sort(x)
     pieces = max(int(1.5 * np.log10(k)), 1)
     even = np.linspace(0, 1, pieces + 1, dtype=x.dtype)
     enough = (ordered[-1] > ordered[0]) & (k >= _FEWEST_UNITS)

@@ -5,6 +5,7 @@ from jax import Array
 
 from jaxeb.core.batching import over_datasets
 from jaxeb.core.checks import Check, passes, require
+from jaxeb.numerics.order import sort
 from jaxeb.observations.normal import Normal
 from jaxeb.observations.poisson import Poisson
 from jaxeb.rules.marginal import alike, require_kind, through_fitted_marginal
@@ -45,7 +46,7 @@ def _bare_ratio(data: Poisson) -> Array:
     valid = passes(_ratio_checks(data))
     data = data.only(data.observed & valid)
     observed, counts = data.observed, jnp.round(data.counts)
-    ordered = jnp.sort(jnp.where(observed, counts, -2))
+    ordered = sort(jnp.where(observed, counts, -2))
     edges = jnp.searchsorted(ordered, counts + jnp.arange(3, dtype=counts.dtype)[:, None])
     same, above = jnp.diff(edges, axis=0).astype(counts.dtype)
     ratio = (data.counts + 1) * above / jnp.maximum(same, 1) / data.exposure

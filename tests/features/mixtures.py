@@ -44,6 +44,12 @@ FEATURES = {
     "point normal": Feature(spike_and_slab, (*DATA, np.full(4, 0.5)), MASKS, order=1),
     "log spline": Feature(moments(SPLINE), DATA, MASKS, order=1),
     "tweedie and compound_sign": Feature(direct_rules, DATA[:1], MASKS),
+    "robbins": Feature(
+        lambda counts, where: eb.robbins(eb.Poisson(counts, where=where)),
+        (np.abs(DATA[0]) + 0.5,),
+        MASKS,
+        order=1,
+    ),
     "tweedie_natural": Feature(
         lambda x, _: eb.tweedie_natural(x, log_base=normal_base),
         (RNG.normal(0, 2, (4, 24)),),
