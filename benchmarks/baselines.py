@@ -43,6 +43,61 @@ def reml(y, se, x):
     return y - shrinkage * (y - centre), np.sqrt(shrinkage * (variance + shrinkage * error))
 
 
+def _bayes_nodes(y, se, x, count=24):
+    """The posteriors at variances within six sds of the moment estimate, and their weights."""
+    v, df = se * se, y.shape[-1] - 1 - (0 if x is None else x.shape[-1])
+    residuals = y - _least_squares(y, np.ones_like(y), x)[0]
+    noise, sd = v.mean(-1, keepdims=True), (2 / df) ** 0.5
+    peak = np.log(np.maximum(_squares(residuals) / df, noise))
+    low, design = np.maximum(peak - 6 * sd, np.log(noise)), _design(y, x)
+    logs, means, variances = [], [], []
+    for share in np.arange(0.5, count, dtype=y.dtype) / count:
+        total = np.exp(low + share * (peak + 8 * sd - low))
+        w = 1 / (v + (total - noise))
+        centre, error = _least_squares(y, w, x)
+        log_det = np.linalg.slogdet((design * w[..., None]).mT @ design)[1]
+        terms = np.sum(np.log(w) - w * (y - centre) ** 2, axis=-1, dtype=float)
+        logs.append((terms - log_det)[..., None] / 2 + np.log(total))
+        shrinkage = v * w
+        means.append(y - shrinkage * (y - centre))
+        variances.append(shrinkage * (total - noise + shrinkage * error))
+    return special.softmax(logs, axis=0).astype(y.dtype), np.array(means), np.array(variances)
+
+
+def _moments(weights, means, variances):
+    mean = (weights * means).sum(0)
+    return mean, np.sqrt((weights * (variances + (means - mean) ** 2)).sum(0))
+
+
+def bayes(y, se, x):
+    """A flat prior on the variance, integrated by the midpoint rule."""
+    return _moments(*_bayes_nodes(y, se, x))
+
+
+def bayes_intervals(y, se, x):
+    """Two of Newton's steps from each normal limit."""
+    weights, means, variances = nodes = _bayes_nodes(y, se, x)
+    (mean, sd), sds, limits = _moments(*nodes), np.sqrt(variances), []
+    for level, limit in (0.025, mean - 1.96 * sd), (0.975, mean + 1.96 * sd):
+        for _ in range(2):
+            z = (limit - means) / sds
+            density = (weights / sds * np.exp(-z * z / 2)).sum(0) / (2 * np.pi) ** 0.5
+            limit -= ((weights * special.ndtr(z)).sum(0) - level) / density
+        limits.append(limit)
+    return mean, limits
+
+
+def tails(y, se, x):
+    mean, sd = reml(y, se, x)
+    return mean, special.ndtr(mean / sd)
+
+
+def sample(y, se, x):
+    """Independent draws, which leave out the error in the prior."""
+    mean, sd = reml(y, se, x)
+    return mean, mean + sd * np.random.default_rng(0).standard_normal((10, *y.shape), y.dtype)
+
+
 def _maximum(loss, start):
     bounds = [(-15, 5)] + [(None, None)] * (len(start) - 1)
     return optimize.minimize(loss, start, jac=True, method="L-BFGS-B", bounds=bounds).x
@@ -134,10 +189,14 @@ def scale_mixture(y, se, x):
     return y * ((likelihood * precision) @ (weights * variances)) / (likelihood @ weights)
 
 
+def _on_a_grid(y, se):
+    support = np.linspace(y.min() - 1, y.max() + 1, 100, dtype=y.dtype)
+    return support, np.exp(np.maximum(-0.5 * ((y[:, None] - support) / se[:, None]) ** 2, -30))
+
+
 @one_at_a_time
 def grid_mixture(y, se, x):
-    support = np.linspace(y.min(), y.max(), 100, dtype=y.dtype)
-    likelihood = np.exp(np.maximum(-0.5 * ((y[:, None] - support) / se[:, None]) ** 2, -30))
+    support, likelihood = _on_a_grid(y, se)
     weights = _em(likelihood)
     return likelihood @ (weights * support) / (likelihood @ weights)
 
@@ -165,11 +224,30 @@ def point_normal(y, se, x):
 @one_at_a_time
 def laplace_prior(y, se, x):
     """Any prior's density on a grid of 100, with its scale found by Brent's method."""
-    support = np.linspace(y.min() - 1, y.max() + 1, 100, dtype=y.dtype)
-    likelihood = np.exp(np.maximum(-0.5 * ((y[:, None] - support) / se[:, None]) ** 2, -30))
+    support, likelihood = _on_a_grid(y, se)
     weights = lambda t: special.softmax(-np.abs(support) / np.exp(t)).astype(y.dtype)
     loss = lambda t: -np.log(likelihood @ weights(t) + 1e-30).sum(dtype=float)
     best = weights(optimize.minimize_scalar(loss, bounds=(-3, 3)).x)
+    return likelihood @ (best * support) / (likelihood @ best)
+
+
+@one_at_a_time
+def own_likelihood(y, se, x):
+    """Any likelihood on a grid of 100, under a normal prior found by L-BFGS."""
+    support, likelihood = _on_a_grid(y, se)
+
+    def weights(z):
+        scores = (support - z[1]) / np.exp(z[0])
+        return special.softmax(-scores * scores / 2).astype(y.dtype), scores
+
+    def loss(z):
+        w, scores = weights(z)
+        marginal = likelihood @ w + 1e-30
+        excess = w * ((1 / marginal) @ likelihood / len(y) - 1)
+        gradient = np.array([excess @ scores**2, excess @ scores / np.exp(z[0])], float)
+        return -np.log(marginal).mean(dtype=float), -gradient
+
+    best, _ = weights(_maximum(loss, np.zeros(2)))
     return likelihood @ (best * support) / (likelihood @ best)
 
 
@@ -179,6 +257,17 @@ def _squares(z):
 
 def james_stein(y, se, x=None):
     return y * np.maximum(1 - (y.shape[-1] - 2) / _squares(y / se), 0)
+
+
+def sure(y, se, x, rule=james_stein, step=1e-6):
+    """For any rule, by a finite difference in each unit."""
+    y = y.astype(float)
+    estimate, slopes = rule(y, se), np.empty_like(y)
+    for unit in range(y.shape[-1]):
+        y[..., unit] += step
+        slopes[..., unit] = (rule(y, se)[..., unit] - estimate[..., unit]) / step
+        y[..., unit] -= step
+    return np.sum((estimate - y) ** 2 + se * se * (2 * slopes - 1), axis=-1)
 
 
 def hudson_berger(y, se, x=None):

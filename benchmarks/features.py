@@ -18,6 +18,7 @@ class Feature(NamedTuple):
     Attributes:
         gap: The typical difference allowed between their first results, as a share of its sd.
             It is large where the baseline does an easier job, such as a plug-in fit.
+        random: Whether that result comes from draws, and so differs between ways of calling it.
         largest: The most units that it takes.
         table: Whether `call` takes `fit=`, and so has a long-table form.
     """
@@ -29,6 +30,7 @@ class Feature(NamedTuple):
     covariates: bool = False
     table: bool = False
     differentiable: bool = True
+    random: bool = False
     largest: float = np.inf
 
 
@@ -109,11 +111,9 @@ def rule(function, baseline, simulate=normal, gap=0.01, **options):
     return Feature(simulate, call, baseline, gap, **options)
 
 
-def member(function):
-    """A REML fit and one of its members, against the baseline's fit alone."""
-    return fitted(
-        normal, NORMAL, "reml", baselines.reml, 0.01, lambda fit: (fit.mean, function(fit))
-    )
+def member(function, baseline):
+    """A REML fit and one of its members."""
+    return fitted(normal, NORMAL, "reml", baseline, 0.01, lambda fit: (fit.mean, function(fit)))
 
 
 def with_intervals(fit):
@@ -139,27 +139,24 @@ def numpy_stein_risk(theta, se, x):
     return sum((baselines.james_stein(y, 1) - theta) ** 2 for y in draws) / DRAWS
 
 
-def stein_sure(y, se, x):
-    k, squares = y.shape[-1], np.sum(y * y, axis=-1)
-    return np.where(squares > k - 2, k - (k - 2) ** 2 / squares, squares - k)
-
-
 NORMAL, GAMMA, BETA = eb.NormalPrior(), eb.GammaPrior(), eb.BetaPrior()
 INVERSE_GAMMA = eb.InverseGammaPrior()
 FEATURES = {
     "reml": fitted(normal, NORMAL, "reml", baselines.reml, 0.01),
-    "normal": fitted(normal, NORMAL, None, baselines.reml, 0.4),
-    "normal-intervals": fitted(normal, NORMAL, None, baselines.reml, 0.4, with_intervals),
+    "normal": fitted(normal, NORMAL, None, baselines.bayes, 0.01),
+    "normal-intervals": fitted(
+        normal, NORMAL, None, baselines.bayes_intervals, 0.01, with_intervals
+    ),
     **{name: fitted(normal, NORMAL, name, baselines.reml, 0.4) for name in ("adm", "pm", "dl")},
-    "tails": member(lambda fit: fit.sf(0.0)),
-    "sample": member(lambda fit: fit.sample(KEY, 10)),
-    "hyperparameters": member(lambda fit: fit.hyperparameters()),
+    "tails": member(lambda fit: fit.sf(0.0), baselines.tails),
+    "sample": member(lambda fit: fit.sample(KEY, 10), baselines.sample),
+    "hyperparameters": member(lambda fit: fit.hyperparameters(), baselines.reml),
     "predict": rule(lambda data: eb.fit(data, NORMAL, method="reml").predict(data), baselines.reml),
     "own-likelihood": Feature(
         normal,
         lambda y, se, x: eb.fit(OwnNormal(y, se=se), NORMAL, method="ml"),
-        baselines.reml,
-        0.4,
+        baselines.own_likelihood,
+        0.05,
     ),
     "poisson-ml": fitted(counts, GAMMA, "ml", baselines.negative_binomial, 0.01),
     "poisson": fitted(counts, GAMMA, None, baselines.negative_binomial, 0.2),
@@ -200,6 +197,7 @@ FEATURES = {
         0.2,
         lambda fit: eb.ranks(fit, KEY, draws=DRAWS),
         differentiable=False,
+        random=True,
     ),
     "james-stein": rule(eb.james_stein, baselines.james_stein),
     "hudson-berger": rule(eb.hudson_berger, baselines.hudson_berger),
@@ -208,7 +206,7 @@ FEATURES = {
     "implied-variance": rule(eb.implied_variance, baselines.implied_variance, equal_normal),
     "strawderman": rule(eb.strawderman, baselines.strawderman),
     "compound-sign": rule(eb.compound_sign, baselines.compound_sign, differentiable=False),
-    "robbins": rule(eb.robbins, baselines.robbins, equal_counts, 1.0, differentiable=False),
+    "robbins": rule(eb.robbins, baselines.robbins, equal_counts, 1.0),
     "tweedie": rule(eb.tweedie, baselines.lindsey, equal_normal, 0.7),
     "tweedie-natural": Feature(
         equal_normal,
@@ -238,7 +236,7 @@ FEATURES = {
     ),
     "species": Feature(species, lambda f, _, x: eb.unseen_species(f, 0.5), baselines.good_toulmin),
     "sure": rule(
-        lambda data: eb.sure(eb.james_stein, data), stein_sure, equal_normal, largest=10**5
+        lambda data: eb.sure(eb.james_stein, data), baselines.sure, equal_normal, largest=10**5
     ),
-    "evaluate": Feature(equal_normal, stein_risk, numpy_stein_risk, 0.5),
+    "evaluate": Feature(equal_normal, stein_risk, numpy_stein_risk, 0.5, random=True),
 }

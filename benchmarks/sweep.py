@@ -1,7 +1,8 @@
 """Every feature, through every way of calling it, in both precisions and at four sizes.
 
-Each cell runs in a fresh process, so its first call and its memory are its own. The whole sweep
-has about a thousand cells; the options choose some. It runs on JAX's default device.
+Each cell runs in a fresh process, so its first call and its memory are its own. It fails if it does
+not converge, is not finite, or disagrees with its baseline or with another way of calling it. There
+are about 1,500 cells; the options choose some. It runs on JAX's default device.
 """
 
 import argparse
@@ -11,11 +12,13 @@ import multiprocessing
 import os
 import re
 import time
+import warnings
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 
 import numpy as np
+from sweep_tables import line_for, summaries
 
 # Datasets, units and covariates. Features that take no covariates go without.
 SIZES = {
@@ -85,7 +88,7 @@ def time_baseline(feature, inputs, ours):
     return peer.steady * datasets / count
 
 
-def run_cell(cell, peers, timing_lock):
+def run_cell(cell, peers):
     name, size, call, precision = cell
     import jax
 
@@ -99,25 +102,46 @@ def run_cell(cell, peers, timing_lock):
     inputs = jax.tree.map(lambda x: x.astype(precision), (*feature.simulate(rng, shape), x))
     if shape[1] > feature.largest or (job := job_for(feature, call, inputs)) is None:
         return None
+    warnings.filterwarnings("error", ".*converge")
     device = jax.devices()[0]
     peak_bytes(device)
     before, start = peak_bytes(device), time.perf_counter()
-    result = jax.block_until_ready(job())
+    result = first_result(jax.block_until_ready(job()))
     row = {"first": time.perf_counter() - start, "memory": peak_bytes(device) - before}
-    with timing_lock:
-        clock, start = time.process_time(), time.perf_counter()
-        ours = measure(job, 0.2)
-        row["cores"] = (time.process_time() - clock) / (time.perf_counter() - start)
-        row["steady"] = min(ours.first, ours.steady)
-        if peers and call == "plain":
-            row["peer"] = time_baseline(feature, inputs, first_result(result))
-    return {**row, "device": device.device_kind, "jax": jax.__version__}
+    assert np.isfinite(result).all(), "some values are not finite"
+    clock, start = time.process_time(), time.perf_counter()
+    jax.block_until_ready(job())
+    row["steady"] = time.perf_counter() - start
+    if row["steady"] < 1:
+        row["steady"] = measure(job, 0.2).steady
+    row["cores"] = (time.process_time() - clock) / (time.perf_counter() - start)
+    if peers and call == "plain":
+        row["peer"] = time_baseline(feature, inputs, result)
+    if call != "table" and not feature.random:  # a table's rows are shuffled
+        some = np.random.default_rng(0).integers(result.size, size=200)
+        row["sample"] = np.ravel(result)[some].astype(float).round(5).tolist()
+    return {**row, "cell": cell, "device": device.device_kind, "jax": jax.__version__}
+
+
+def require_agreement(row, rows):
+    """Compare a cell's values with the first other way of getting them."""
+    job = lambda row: (*row["cell"][:2], row["cell"][2] == "grad", "sample" in row)
+    other = next((other for other in rows if job(other) == job(row)), row)
+    if "sample" in row:
+        ours, theirs = np.array(row["sample"]), np.array(other["sample"])
+        gap = np.quantile(np.abs(ours - theirs), 0.98)
+        assert gap <= 0.01 * np.sqrt(np.mean(theirs**2)) + 1e-4, f"it differs from {other['cell']}"
 
 
 def feature_names():
     from features import FEATURES
 
     return list(FEATURES)
+
+
+def in_a_fresh_process(function, *arguments):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as pool:
+        return pool.submit(function, *arguments).result()
 
 
 def main():
@@ -127,36 +151,31 @@ def main():
     parser.add_argument("--calls", nargs="+", default=CALLS, choices=CALLS)
     parser.add_argument("--precisions", nargs="+", default=("float32", "float64"))
     parser.add_argument("--no-peers", action="store_true")
-    parser.add_argument("--jobs", type=int, default=1, help="cells to compile at once")
-    parser.add_argument("--json", default=os.devnull, help="a file to append the rows to")
+    parser.add_argument("--json", default=os.devnull, help="a file of rows, to resume and add to")
     options = parser.parse_args()
 
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    context = multiprocessing.get_context("spawn")
-    pool = ProcessPoolExecutor(options.jobs, context, max_tasks_per_child=1)
-    with pool, context.Manager() as manager, open(options.json, "a") as record:
-        names, lock, peers = (
-            options.features or pool.submit(feature_names).result(),
-            manager.Lock(),
-            {},
-        )
-        cells = list(itertools.product(names, options.sizes, options.calls, options.precisions))
-        running = [pool.submit(run_cell, cell, not options.no_peers, lock) for cell in cells]
+    multiprocessing.set_forkserver_preload(["jaxeb", "scipy.optimize"])
+    names, failed = options.features or in_a_fresh_process(feature_names), False
+    with open(options.json, "a+") as record:
+        record.seek(0)
+        rows = [json.loads(line) for line in record]
         print("| Feature | Size | Call | Precision | First | Steady | Cores | Memory | Ratio |")
-        print("|---" * 9 + "|")
-        for cell, future in zip(cells, running, strict=True):
-            if future.exception():
-                print(f"| {' | '.join(cell)} | FAILED: {future.exception()!r:.200} |", flush=True)
-            elif row := future.result():
-                key = (*cell[:2], cell[3])
-                peers[key] = peer = row.get("peer", peers.get(key, np.nan))
-                figures = (
-                    f"{row['first']:.1f} s | {row['steady'] * 1e3:,.2f} ms | {row['cores']:.1f} | "
-                    f"{row['memory'] / 2**20:.0f} MiB | {peer / row['steady']:.3g}"
-                )
-                print(f"| {' | '.join(cell)} | {figures.removesuffix('nan')} |", flush=True)
-                print(json.dumps({"cell": cell, **row}), file=record, flush=True)
-    raise SystemExit(any(future.exception() for future in running))
+        print("|---" * 9 + "|", flush=True)
+        for cell in itertools.product(names, options.sizes, options.calls, options.precisions):
+            try:
+                if any(tuple(row["cell"]) == cell for row in rows):
+                    continue
+                if row := in_a_fresh_process(run_cell, cell, not options.no_peers):
+                    require_agreement(row, rows)
+                    rows.append(row)
+                    print(json.dumps(row), file=record, flush=True)
+                    print(line_for(row, rows), flush=True)
+            except Exception as error:
+                failed = True
+                print(f"| {' | '.join(cell)} | FAILED: {error!r:.200} |", flush=True)
+    print(summaries(rows))
+    raise SystemExit(failed)
 
 
 if __name__ == "__main__":
