@@ -96,6 +96,8 @@ def run_cell(cell, peers):
     from features import FEATURES
     from harness import measure
 
+    from jaxeb import Status
+
     feature, rng = FEATURES[name], np.random.default_rng(0)
     *shape, q = SIZES.get(size) or map(int, size.split("x"))
     x = rng.normal(size=(*shape, q)) if q and feature.covariates else None
@@ -106,9 +108,14 @@ def run_cell(cell, peers):
     device = jax.devices()[0]
     peak_bytes(device)
     before, start = peak_bytes(device), time.perf_counter()
-    result = first_result(jax.block_until_ready(job()))
+    whole = jax.block_until_ready(job())
     row = {"first": time.perf_counter() - start, "memory": peak_bytes(device) - before}
+    result = first_result(whole)
     assert np.isfinite(result).all(), "some values are not finite"
+    assert np.all(getattr(whole, "status", 0) < Status.NOT_CONVERGED), "it did not converge"
+    if isinstance(whole, tuple):
+        assert not any(np.isnan(x).any() for x in jax.tree.leaves(whole)), "some values are NaN"
+    del whole
     clock, start = time.process_time(), time.perf_counter()
     jax.block_until_ready(job())
     row["steady"] = time.perf_counter() - start
@@ -151,7 +158,7 @@ def main():
     parser.add_argument("--calls", nargs="+", default=CALLS, choices=CALLS)
     parser.add_argument("--precisions", nargs="+", default=("float32", "float64"))
     parser.add_argument("--no-peers", action="store_true")
-    parser.add_argument("--json", default=os.devnull, help="a file of rows, to resume and add to")
+    parser.add_argument("--json", default=os.devnull, help="this machine's rows, to resume from")
     options = parser.parse_args()
 
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")

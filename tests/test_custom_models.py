@@ -100,3 +100,14 @@ def test_a_given_spread_may_be_zero_or_infinite():
     result = eb.fit(data, eb.GammaPrior(mean=0.6, dispersion=[0, np.inf]))
     assert_allclose(result.mean, [np.full(10, 0.6), BUILT_IN.raw], rtol=1e-3)
     assert_allclose(result.sd[0], 0, atol=1e-3)
+
+
+def test_mixtures_use_the_density_of_a_subclass_of_normal():
+    class Heavy(eb.Normal):
+        def log_density(self, theta):
+            return densities.cauchy.logpdf(self.y, theta, self.se)
+
+    fit = eb.fit(Heavy([2.0], se=1.0), eb.NonparametricPrior.empirical([0.0, 3.0]))
+    assert_allclose(fit.mean, 3 * (1 / 2) / (1 / 2 + 1 / 5), rtol=1e-6)
+    with pytest.raises(ValueError, match="its own `log_density`"):
+        eb.fit(Heavy([2.0, 1.0], se=1.0), eb.ScaleMixturePrior())

@@ -226,3 +226,18 @@ def test_one_bad_value_in_a_huge_batch_is_named():
     y[70_000, 29] = np.nan
     with pytest.raises(ValueError, match=r"`y\[70000, 29\]` is nan"):
         eb.Normal(y, se=1.0)
+
+
+def test_a_hyperprior_with_a_nan_parameter_is_an_error():
+    with pytest.raises(ValueError, match="`hyperprior` has a parameter that is NaN"):
+        eb.fit(DATA, PRIOR, hyperprior=jax.tree.map(lambda x: x * np.nan, eb.half_normal(1.0)))
+
+
+def test_an_offset_in_one_prediction_is_not_required_of_the_next():
+    fit = eb.fit(DATA, PRIOR)
+    assert_array_equal(fit.predict(DATA, offset=X).predict(DATA).mean, fit.predict(DATA).mean)
+
+
+def test_a_seed_is_not_a_key():
+    with pytest.raises(ValueError, match="one JAX random key"):
+        eb.fit(DATA, PRIOR).sample(0, 10)

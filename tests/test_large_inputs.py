@@ -61,6 +61,23 @@ def test_units_added_to_even_the_cores_shares_change_nothing(monkeypatch):
     )
 
 
+def test_added_units_keep_gradients_finite_with_covariates_far_from_zero(monkeypatch):
+    monkeypatch.setattr(threads, "CORES", 7)
+    rng = np.random.default_rng(0)
+    years = rng.integers(2000, 2021, 603)
+    counts = rng.poisson(5 * np.exp(0.03 * (years - 2010)) * rng.gamma(3, 1 / 3, 603))
+    prior = eb.GammaPrior(dispersion=0.3)
+    total = lambda e: eb.fit(eb.Poisson(counts, exposure=e), prior, covariates=years).sd.sum()
+    value, slope = jax.jit(jax.value_and_grad(total))(1.0)
+    assert_allclose(slope, -value, rtol=1e-3)  # rates are per unit of exposure
+
+
+def test_moments_about_a_given_mean_on_many_units():
+    y = np.random.default_rng(0).normal(0, 2, 5000)
+    fit = eb.fit(eb.Normal(y, se=1.0), eb.NormalPrior(mean=0.0), method="dl")
+    assert_allclose(fit.prior.variance, np.mean(y**2) - 1, rtol=1e-5)
+
+
 def test_an_own_prior_on_many_sorted_units_matches_the_closed_form():
     y = np.sort(np.random.default_rng(0).normal(0, 300, 1500))
     where = np.arange(1500) % 2 == 1

@@ -2,6 +2,7 @@
 
 import ast
 import re
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
@@ -15,3 +16,16 @@ def test_each_part_imports_only_from_those_below_it():
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
             if isinstance(node, ast.ImportFrom) and node.module.startswith("jaxeb."):
                 assert layers.index(node.module.split(".")[1]) >= own, f"{path}: {node.module}"
+
+
+def test_no_modules_import_each_other_even_for_types():
+    imports = {
+        ".".join(path.relative_to(ROOT).with_suffix("").parts): {
+            node.module
+            for node in ast.walk(ast.parse(path.read_text(encoding="utf-8")))
+            if isinstance(node, ast.ImportFrom)
+        }
+        for path in (ROOT / "jaxeb").rglob("*.py")
+    }
+    order = list(TopologicalSorter(imports).static_order())  # a cycle raises
+    assert order.index("jaxeb.core.pytree") < order.index("jaxeb.fitting.result")

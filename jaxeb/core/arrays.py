@@ -78,10 +78,8 @@ def broadcast(name: str, value: Array, shape: Shape, remedy: str = "", beside: A
 
 
 def lengthened(array: Array, length: int) -> Array:
-    """`array`, with ones added along its first axis."""
-    return jnp.pad(
-        array, [(0, length - len(array))] + [(0, 0)] * (array.ndim - 1), constant_values=1
-    )
+    """`array`, with copies of its last row added."""
+    return jnp.pad(array, [(0, length - len(array))] + [(0, 0)] * (array.ndim - 1), "edge")
 
 
 def _likely_remedy(name: str, shape: Shape, target: Shape) -> str:

@@ -87,3 +87,20 @@ def probability(name: str, value: Any, ends: bool = False) -> Any:
     if not ok:
         raise ValueError(f"`{name}` is {value:g}: it must be between 0 and 1, such as 0.95.")
     return value
+
+
+def whole_number(name: str, value: Any, least: int) -> int:
+    """A setting that fixes a shape."""
+    if not isinstance(value, int | np.integer) or value < least:
+        raise ValueError(
+            f"`{name}` is {value!r}: it must be an integer, {least} or more, fixed under `jit`."
+        )
+    return int(value)
+
+
+def require_key(key: Any) -> None:
+    """Refuse anything but one random key, typed or raw."""
+    typed = isinstance(key, Array) and jnp.issubdtype(key.dtype, jax.dtypes.prng_key)
+    raw = isinstance(key, Array | np.ndarray) and key.dtype == np.uint32
+    if not (typed or raw) or key.ndim != int(raw):
+        raise ValueError("`key` must be one JAX random key, such as `jax.random.key(0)`.")

@@ -46,7 +46,8 @@ def even_length(length: int) -> int:
 
     An unequal last share of a long vector is not vectorised, and takes ten times as long.
     """
-    shared = length >= _SHORTEST_SHARED and on_cpu()
+    # Several processes must all trace the same shapes, whatever cores they have.
+    shared = length >= _SHORTEST_SHARED and on_cpu() and jax.process_count() == 1
     return length + -length % CORES if shared else length
 
 

@@ -7,13 +7,12 @@ from functools import partial
 from typing import Any, TypeAlias, overload
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.sharding import Mesh
 
 from jaxeb.core.arrays import ArrayLike, Shape, is_traced
-from jaxeb.core.checks import probability
+from jaxeb.core.checks import probability, require_key
 from jaxeb.core.functions import Function
 from jaxeb.core.sharding import gathered
 from jaxeb.evaluation.result import Evaluation
@@ -112,10 +111,7 @@ def _check_settings(design: Any, key: Any, replicates: Any, mesh: Any) -> None:
         raise ValueError(
             "`design` must be an observation, such as `eb.Normal(np.zeros(k), se=se)`."
         )
-    typed = isinstance(key, Array) and jnp.issubdtype(key.dtype, jax.dtypes.prng_key)
-    raw = isinstance(key, Array | np.ndarray) and key.dtype == np.uint32
-    if not (typed or raw) or key.ndim != int(raw):
-        raise ValueError("`key` must be one JAX random key, such as `jax.random.key(0)`.")
+    require_key(key)
     number = isinstance(replicates, int | float | np.number)
     if not (number and 1 <= replicates <= MAX_REPLICATES and replicates % 1 == 0):
         raise ValueError(

@@ -178,8 +178,7 @@ def _from_prior(prior: Prior, design: Observation) -> tuple[Truth, Shape]:
         )
     if "coef" in prior.given:
         raise ValueError("`truth` has a `coef`. For a regression, give a function from a key to θ.")
-    batch = lambda name, x: x.shape[: max(x.ndim - prior.field_ndim.get(name, 0), 0)]
-    sweep = _sweep(design, *(batch(name, x) for name, x in prior.given.items()))
+    sweep = _sweep(design, *prior.batch_shapes.values())
     units = Units(jax.eval_shape(lambda: spread_over(design, sweep)), None, None)
     prior = prior.matched_to(units)
     if prior.estimates_anything(units):

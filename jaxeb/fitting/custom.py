@@ -1,6 +1,6 @@
 """Learning a prior by quadrature, when the observation or the prior is the user's own."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +8,7 @@ from jax import Array, lax
 from jax.scipy.special import ndtri
 
 from jaxeb.core.pytree import Pytree, static
-from jaxeb.core.status import Status
+from jaxeb.core.status import Status, status_of
 from jaxeb.fitting.coordinates import Coordinates
 from jaxeb.fitting.hyperpriors import Hyperprior
 from jaxeb.fitting.learned import Intervals, Learned, Options, learn
@@ -24,7 +24,7 @@ from jaxeb.posteriors.normal import Gaussian
 from jaxeb.posteriors.panels import Panels
 from jaxeb.priors.base import Prior
 from jaxeb.priors.conjugate import ConjugatePrior
-from jaxeb.priors.custom import Integrated, Integrator
+from jaxeb.priors.custom import POINTS_PER_UNIT, Integrated, Integrator
 from jaxeb.priors.regression import Units
 
 _RANGE = 10.0  # how far a constrained field may move from its start, on its link's scale
@@ -134,12 +134,7 @@ def learn_by_quadrature(
     )
     free = (jnp.abs(x - start) < 0.999 * reach) & ~too_few
     x = implicit_maximum(_value, x, objective, free)
-    status = jnp.select(
-        [too_few, ~converged, ~free.all()],
-        [Status.TOO_FEW_UNITS, Status.NOT_CONVERGED, Status.BOUNDARY],
-        Status.OK,
-    )
-
+    status = status_of(too_few, converged, ~free.all())
     learned = LearnedByQuadrature(pooled & ~too_few, coordinates, level, x, free)
     filled = prior._replace(**coordinates.fields(coordinates.linked(x)))
     return _with_points(learned, objective) if objective.bayes else learned, filled, status
@@ -218,6 +213,8 @@ class LearnedByQuadrature(Learned):
     root: Array | None = None
     points: Array | None = None
     weights: Array | None = None
+
+    values_per_draw: ClassVar[int] = POINTS_PER_UNIT
 
     def _family(self, units: Units) -> _Posteriors:
         return _Posteriors(self.coordinates, Integrator.of(units, self.level))

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxeb.core.arrays import ArrayLike, is_traced
-from jaxeb.core.checks import Check, passes, probability
+from jaxeb.core.checks import Check, passes, probability, require_key
 from jaxeb.fitting.mixtures import LearnedMixture
 from jaxeb.fitting.result import Fit
 from jaxeb.fitting.summaries import Dataset
@@ -48,8 +48,7 @@ class Plan(NamedTuple):
     @classmethod
     def of(cls, fit: Fit, key: Any, level: ArrayLike, draws: int | None) -> "Plan":
         """Check the user's settings, and choose the rest."""
-        if not isinstance(key, Array) or key.size != (2 if key.dtype == np.uint32 else 1):
-            raise ValueError("`key` must be one JAX random key, such as `jax.random.key(0)`.")
+        require_key(key)
         tail = (1 - probability("level", level)) / 2
         fewest = 2 if is_traced(tail) else max(math.ceil(1 / tail - 1.001), 2)
         if draws is None:

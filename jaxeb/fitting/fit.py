@@ -170,6 +170,8 @@ def _report(units: Units, prior: Prior, status: np.ndarray) -> None:
     if status.max(initial=0) < Status.NOT_CONVERGED.value:
         return
     require(batched_checks, units, prior)
+    if status.max() == Status.INVALID_INPUT:
+        raise ValueError("`hyperprior` has a parameter that is NaN.")
     failed = status == Status.NOT_CONVERGED
     where = (
         f" for {int(failed.sum())} datasets, first at {first_index(failed)}" if status.ndim else ""

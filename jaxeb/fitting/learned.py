@@ -1,7 +1,7 @@
 """What a fit remembers about the prior, whichever family and method it came from."""
 
 import functools
-from typing import NamedTuple, TypeAlias
+from typing import ClassVar, NamedTuple, TypeAlias
 
 import optax
 from jax import Array, lax
@@ -26,6 +26,9 @@ class Learned(Pytree):
     """
 
     pooled: Array
+
+    values_per_draw: ClassVar[int] = 1
+    """How many values one unit's draw is worked out from."""
 
     def centre(self, units: Units) -> Array:
         """The centre of each unit's prior."""
@@ -57,7 +60,7 @@ class Learned(Pytree):
 
     def draws(self, keys: Array, units: Units) -> Array:
         """A joint draw for each key."""
-        at_once = max(largest_array() // units.data.raw.size, 1)
+        at_once = max(largest_array() // (self.values_per_draw * units.data.raw.size), 1)
         return lax.map(lambda key: self.sample(key, units), keys, batch_size=at_once)
 
     def hyperparameters(self, training: Units, tail: Array) -> Intervals:
@@ -70,7 +73,7 @@ class Options(NamedTuple):
 
     hyperprior: Hyperprior | None
     optimizer: optax.GradientTransformation | None
-    units: int
+    length: int
 
 
 @functools.singledispatch

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxeb.core.status import Status
+from jaxeb.core.status import status_of
 from jaxeb.fitting import quadrature
 from jaxeb.fitting.learned import Options
 from jaxeb.fitting.objectives import ProfileLikelihood, SpreadPosterior
@@ -35,11 +35,7 @@ class Estimate(NamedTuple):
 
 
 def _status(spread: Array, too_few: Array, converged: Array | bool) -> Array:
-    return jnp.select(
-        [too_few, ~(converged & jnp.isfinite(spread)), spread == 0],
-        [Status.TOO_FEW_UNITS, Status.NOT_CONVERGED, Status.BOUNDARY],
-        Status.OK,
-    ).astype(jnp.int32)
+    return status_of(too_few, converged & jnp.isfinite(spread), spread == 0)
 
 
 def _plug_in(
@@ -55,7 +51,7 @@ def with_known_spread(
 ) -> Estimate:
     """Learn only the coefficients."""
     spread = jnp.where(pooled, spread, likelihood.unpooled_spread)
-    status = _status(jnp.ones_like(spread), likelihood.residual_df < 0, True)
+    status = status_of(likelihood.residual_df < 0, True, False)
     if method == "moments":
         return Estimate(status, likelihood.moment_node(spread))
     if method != "bayes":
@@ -132,7 +128,7 @@ def _bayes(likelihood: Likelihood, options: Options) -> Estimate:
     posterior = SpreadPosterior.of(likelihood, options.hyperprior)
     too_few = _too_few(posterior)
     x, peaks = posterior.peak(options.optimizer, too_few, depth=quadrature.rival_depth(posterior))
-    capacity = quadrature.capacity(posterior, options.units)
+    capacity = quadrature.capacity(posterior, options.length)
     peak = _plug_in(posterior.likelihood, posterior.spread(x), too_few, True, True).peak
     nodes, weights, covered = quadrature.integrate(posterior, peaks, peak, capacity, too_few)
     status = _status(posterior.spread(x), too_few, peaks.best.converged & covered)

@@ -148,7 +148,7 @@ class Objective(Pytree):
     method: str = static()
 
     def log_likelihood(self, x: Array) -> Array:
-        """The mean of the units' log likelihoods, less a constant."""
+        """The mean of the units' log likelihoods."""
         terms = log_marginals(self.coordinates.filled(x), self.units, self.coordinates.unit)
         return jnp.sum(jnp.where(self.units.data.observed, terms, 0)) / self.count
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxeb.core.pytree import static
-from jaxeb.core.status import Status
+from jaxeb.core.status import Status, status_of
 from jaxeb.fitting.learned import Intervals, Learned, Options, learn
 from jaxeb.fitting.mixture_error import Alternatives, alternatives
 from jaxeb.fitting.mixture_maxima import find_peak
@@ -49,17 +49,13 @@ def _learn_mixture(
     filled, pooled = coordinates.filled(x), rough.count >= _FEWEST_UNITS[method]
     error = location_error(filled, objective) if "mean" in unknown else None
     learned = LearnedMixture(pooled, coordinates, x, method, error)
-    status = jnp.select(
-        [~pooled, ~peak.converged, _is_one_point(filled, coordinates.unit)],
-        [Status.TOO_FEW_UNITS, Status.NOT_CONVERGED, Status.BOUNDARY],
-        Status.OK,
-    )
-    return learned, filled.for_users(), status.astype(jnp.int32)
+    status = status_of(~pooled, peak.converged, _is_one_point(filled, coordinates.unit))
+    return learned, filled.for_users(), status
 
 
 def _objective(coordinates: Coordinates, units: Units, rough: Rough, method: str) -> Objective:
-    used = units._replace(data=units.data.only(rough.used))
-    return Objective(coordinates, used, jnp.maximum(rough.count, 1), rough.typical_se, method)
+    used, count = units.only_instructive(), jnp.maximum(rough.count, 1)
+    return Objective(coordinates, used, count, rough.typical_se, method)
 
 
 def _value(x: Array, objective: Objective) -> Array:

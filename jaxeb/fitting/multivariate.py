@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy.special import ndtri
 
-from jaxeb.core.status import Status
+from jaxeb.core.status import status_of
 from jaxeb.fitting.conjugate import LearnedConjugate
 from jaxeb.fitting.covariance_objective import Objective
 from jaxeb.fitting.covariance_search import peak
@@ -48,13 +48,11 @@ def _learn_multivariate(
         pooled = df > (size + 1 if method == "adm" else 0)
         chart, x, converged = peak(objective, options.optimizer, ~pooled)
         cov = chart.cov(x)
-        failures = [~pooled, ~converged, jnp.min(chart.sizes) == 0]
+        status = status_of(~pooled, converged, jnp.min(chart.sizes) == 0)
     else:
         pooled = (df >= 0) & ~unbounded(prior.cov)
         cov = Covariance.of(jnp.where(pooled, prior.cov, identity))
-        failures = [df < 0]
-    codes = [Status.TOO_FEW_UNITS, Status.NOT_CONVERGED, Status.BOUNDARY]
-    status = jnp.select(failures, codes[: len(failures)], Status.OK).astype(jnp.int32)
+        status = status_of(df < 0, True, False)
 
     fit = objective.regress(cov)
     if prior.cov is None and method == "adm":

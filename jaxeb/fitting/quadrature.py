@@ -47,10 +47,10 @@ class _Grid(NamedTuple):
         return self.log_floor + u + log_fraction + jnp.minimum(v + 30, 0), log_slope, u / self.step
 
 
-def capacity(posterior: SpreadPosterior, units: int) -> int:
+def capacity(posterior: SpreadPosterior, length: int) -> int:
     """The most nodes that a dataset may use. Most need half as many, or fewer."""
     # A larger table costs little beside many units.
-    nodes = max(posterior.likelihood.nodes_needed, min(units, 192))
+    nodes = max(posterior.likelihood.nodes_needed, min(length, 192))
     nodes *= posterior.likelihood.floor.dtype.itemsize // 4
     return nodes if posterior.hyperprior is None else 2 * nodes
 

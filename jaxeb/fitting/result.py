@@ -10,20 +10,19 @@ from jax import Array
 
 from jaxeb.core.arrays import ArrayLike, as_float, broadcast, is_traced
 from jaxeb.core.batching import over_datasets
-from jaxeb.core.checks import passes, probability, require
-from jaxeb.core.pytree import Pytree, static
+from jaxeb.core.checks import passes, probability, require, require_key, whole_number
 from jaxeb.core.sharding import gathered
 from jaxeb.core.status import Status
 from jaxeb.fitting.learned import Intervals, Learned
 from jaxeb.fitting.prediction import new_units
 from jaxeb.fitting.printing import describe
+from jaxeb.fitting.state import FitState
 from jaxeb.fitting.summaries import Dataset
 from jaxeb.observations.base import Observation
-from jaxeb.priors.base import Prior
 from jaxeb.priors.regression import Units
 
 
-class Fit(Pytree):
+class Fit(FitState):
     """The posterior of every unit, and what was learned about the prior. A pytree.
 
     Per-unit members have the shape of the data, `(..., k)`; per-dataset ones have the batch shape.
@@ -37,21 +36,8 @@ class Fit(Pytree):
         prior: The prior with every field filled in, at the peak. Passing it to `fit` treats it as
             known.
         method: The name of the method that learned it.
+        data: The observation that the per-unit members describe.
     """
-
-    mean: Array
-    sd: Array
-    status: Array
-    prior: Prior
-    method: str = static()
-    _learned: Learned
-    _units: Units
-    _training: Units | None = None  # set by `predict`, whose units are new
-
-    @property
-    def data(self) -> Observation:
-        """The observation that the per-unit members describe."""
-        return self._units.data
 
     @property
     def cov(self) -> Array:
@@ -100,11 +86,11 @@ class Fit(Pytree):
         Each draw takes one spread and one set of coefficients for all its units, so sums,
         contrasts and ranks of the draws have the right spread.
         """
-        if not isinstance(n, int | np.integer) or n < 1:
-            raise ValueError(f"`n` is {n!r}: it must be a positive integer, fixed under `jit`.")
+        require_key(key)
+        n = whole_number("n", n, 1)
         batch = self.status.shape
         index = np.arange(self.status.size, dtype=np.uint32).reshape(batch)
-        draws = self._each(Dataset.sample, index, self._training, shared=(key,), fixed=(int(n),))
+        draws = self._each(Dataset.sample, index, self._training, shared=(key,), fixed=(n,))
         return jnp.moveaxis(draws, len(batch), 0)
 
     def hyperparameters(self, level: ArrayLike = 0.95) -> Intervals:
@@ -128,9 +114,9 @@ class Fit(Pytree):
             covariates: The new units' covariates, if the fit had any.
             offset: The new units' offsets, if the fit had any.
         """
-        units = new_units(self._units, data, covariates, offset)
-        require(Units.checks, units)
         training = self._training or self._units
+        units = new_units(training, data, covariates, offset)
+        require(Units.checks, units)
         mean, sd, status = over_datasets(
             _predict, self.status.shape, units, self._learned, self.status
         )
@@ -142,8 +128,8 @@ class Fit(Pytree):
         `raw` is NaN for an unobserved unit.
         """
         lower, upper = self.interval(level)
-        observed = np.expand_dims(self.data.observed, tuple(range(-self.data.event_ndim, 0)))
-        raw = np.where(observed, self.data.raw, np.nan)
+        observed, raw = gathered((self.data.per_theta(self.data.observed), self.data.raw))
+        raw = np.where(observed, raw, np.nan)
         columns = {"raw": raw, "estimate": self.mean, "sd": self.sd, "lower": lower, "upper": upper}
         return {name: np.array(gathered(column)) for name, column in columns.items()}
 
@@ -152,7 +138,7 @@ class Fit(Pytree):
             isinstance(leaf, Array | np.ndarray) for leaf in jax.tree.leaves(self)
         ) or is_traced(self):
             return f"Fit({type(self.prior).__name__}, method={self.method!r})"
-        return describe(gathered(self))
+        return describe(gathered(self), Fit.table)
 
     def _each(
         self, member: Callable[..., Any], *own: Any, shared: Any = (), fixed: Any = ()

@@ -1,6 +1,6 @@
 """The per-dataset functions behind `Fit`'s members.
 
-They alone decide what unobserved units, unpooled datasets and invalid datasets get.
+They decide what unobserved units, unpooled datasets and invalid datasets get.
 """
 
 from typing import Any

@@ -1,6 +1,6 @@
 """Whether one dataset's residuals reject its fitted prior, and what to try instead."""
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,13 +14,11 @@ from jaxeb.diagnostics.normality import (
     spread_misfit,
 )
 from jaxeb.diagnostics.residuals import Residuals
+from jaxeb.fitting.state import FitState
 from jaxeb.observations.normal import Normal
 from jaxeb.priors.mixture import MixturePrior
 from jaxeb.priors.nonparametric import NonparametricPrior
 from jaxeb.priors.scale_mixture import ScaleMixturePrior
-
-if TYPE_CHECKING:
-    from jaxeb.fitting.result import Fit
 
 
 class Verdict(NamedTuple):
@@ -37,12 +35,12 @@ class Verdict(NamedTuple):
     given: dict[str, Misfit]
 
 
-def has_prior(fit: "Fit") -> bool:
+def has_prior(fit: FitState) -> bool:
     """Whether one dataset's units were pooled at all."""
     return bool(fit._learned.pooled) and int(fit.status) != Status.INVALID_INPUT
 
 
-def residuals_of(fit: "Fit") -> Residuals | None:
+def residuals_of(fit: FitState) -> Residuals | None:
     """One dataset's residuals, if it has a prior for scalar θ and a unit to compare with it."""
     if fit.data.event_ndim or not has_prior(fit) or not np.asarray(fit.data.instructive).any():
         return None
@@ -50,7 +48,7 @@ def residuals_of(fit: "Fit") -> Residuals | None:
     return Residuals.of(fit._units, fit.prior, estimated)
 
 
-def is_testable(fit: "Fit") -> bool:
+def is_testable(fit: FitState) -> bool:
     """Whether a misfit could be blamed on the prior, and another prior could mend it.
 
     New units would also show the error in the prior's fields, and a user's own likelihood has no
@@ -62,7 +60,7 @@ def is_testable(fit: "Fit") -> bool:
     return int(fit.status) in (Status.OK, Status.BOUNDARY) and not free_form
 
 
-def verdict_on(fit: "Fit", residuals: Residuals) -> Verdict | None:
+def verdict_on(fit: FitState, residuals: Residuals) -> Verdict | None:
     """The findings for a testable fit, or None if its residuals can't be judged."""
     z, model = residuals.z, residuals.model
     fractional = model.per_unit is not None and np.any(np.asarray(model.data._first) % 1)
@@ -88,7 +86,7 @@ def verdict_on(fit: "Fit", residuals: Residuals) -> Verdict | None:
     return Verdict(shape, shape and instead.__name__, given)
 
 
-def _fields(fit: "Fit") -> tuple[list[str], list[str]]:
+def _fields(fit: FitState) -> tuple[list[str], list[str]]:
     """The prior's fields that were estimated, and those that could have been but were given."""
     asked = getattr(fit._learned, "coordinates", fit._learned).prior  # type: ignore[union-attr]
     names = asked.estimable if isinstance(asked, MixturePrior) else fit.prior.given

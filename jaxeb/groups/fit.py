@@ -117,7 +117,7 @@ def _fields_per_group(prior: Prior, groups: int) -> dict[str, np.ndarray]:
     """The given fields that have a value for each group."""
     fields = {}
     for name, value in prior.given.items():
-        batch = value.shape[: max(value.ndim - prior.field_ndim.get(name, 0), 0)]
+        batch = prior.batch_shapes[name]
         if batch == (groups,):
             fields[name] = np.asarray(value)
         elif batch not in ((), (1,)):

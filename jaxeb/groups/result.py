@@ -11,14 +11,15 @@ import numpy as np
 from jax import Array
 
 from jaxeb.core.arrays import ArrayLike, as_float, broadcast
-from jaxeb.core.checks import require
+from jaxeb.core.checks import require, require_key, whole_number
 from jaxeb.fitting.prediction import new_units
 from jaxeb.fitting.result import Fit
 from jaxeb.groups.labels import Index, as_list, group_rows, quoted
 from jaxeb.groups.layout import Layout, Tile, pick, plan
-from jaxeb.groups.printing import describe, summary_columns
+from jaxeb.groups.printing import Overview
 from jaxeb.observations.base import Observation
 from jaxeb.priors.base import Prior
+from jaxeb.priors.mixture import OnGrid
 from jaxeb.priors.regression import Units
 
 _CELLS_PER_LAP = 2**23  # of draws, padding included
@@ -98,8 +99,8 @@ class GroupedFit(Mapping[Any, Fit]):
 
     def sample(self, key: Array, n: int) -> np.ndarray:
         """`n` draws of θ, of shape `(n, rows)`: joint within a group, and independent across."""
-        if not isinstance(n, int | np.integer) or n < 1:
-            raise ValueError(f"`n` is {n!r}: it must be a positive integer.")
+        require_key(key)
+        n = whole_number("n", n, 1)
         draws = np.empty((n, *self.mean.shape), self.mean.dtype)
 
         def fill(fit: Fit, tile: Tile, key: Array) -> None:
@@ -142,7 +143,8 @@ class GroupedFit(Mapping[Any, Fit]):
         estimated field with its limits, as `mean`, `mean_lower` and `mean_upper`. A vector gives
         `coef_0`, `coef_1` and so on. A mixture's weights are left to `hyperparameters`.
         """
-        return summary_columns(self, self.hyperparameters(level))
+        intervals = {} if isinstance(self.prior, OnGrid) else self.hyperparameters(level)
+        return self._overview.columns(self.log_marginal, intervals)
 
     def predict(
         self,
@@ -182,9 +184,9 @@ class GroupedFit(Mapping[Any, Fit]):
             known[group] = number
         # What is learned in tiles of different widths has different shapes, so they stay apart.
         tiles, sources = [], old.tile_of[known]
-        for source in np.unique(sources):
-            members = np.flatnonzero(sources == source)
-            tiles += plan(grouping, members, tallest=old.tiles[source].shape[0])
+        order = np.argsort(sources, kind="stable")
+        for members in np.split(order, np.flatnonzero(np.diff(sources[order])) + 1):
+            tiles += plan(grouping, members, tallest=old.tiles[sources[members[0]]].shape[0])
         layout = Layout(grouping, tiles)
         table = layout.arranged(rows)
 
@@ -222,7 +224,11 @@ class GroupedFit(Mapping[Any, Fit]):
     __eq__, __hash__ = object.__eq__, object.__hash__
 
     def __repr__(self) -> str:
-        return describe(self)
+        return self._overview.text()
+
+    @property
+    def _overview(self) -> Overview:
+        return Overview(self._layout.grouping, self.data, self.prior, self.status, self.method)
 
     @cached_property
     def _table(self) -> Units:

@@ -10,7 +10,7 @@ import optax
 from jax import Array, lax
 
 from jaxeb.numerics.factors import eigh
-from jaxeb.numerics.linalg import diagonal, inverse_cholesky, matmul
+from jaxeb.numerics.linalg import diagonal, inverse_cholesky, matmul, solve
 from jaxeb.numerics.loops import remembered
 
 _NEWTON_STEPS = 200
@@ -150,4 +150,4 @@ def _implicit_maximum_jvp(
     # Not LAPACK's factor: on jaxlib 0.10, two of its batched calls at once can deadlock.
     rounding = jnp.finfo(x.dtype).eps * jnp.sum(free, dtype=x.dtype)
     root = inverse_cholesky(curvature + rounding * jnp.eye(len(x), dtype=x.dtype))
-    return x, scale * matmul(root.T, matmul(root, scale * jnp.where(free, push, 0)))
+    return x, scale * solve(root, scale * jnp.where(free, push, 0))

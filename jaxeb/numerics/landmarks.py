@@ -36,13 +36,3 @@ def contours(function: Callable[[Array], Array], peak: Array, falls: tuple[float
 
     start = (jnp.zeros_like(level), jnp.asarray(_LOG_DISTANCE / 2, peak.dtype))
     return peak + sides * jnp.exp(lax.while_loop(lambda s: s[1] > 1e-4, bisect, start)[0])
-
-
-def sort_few(rows: Array) -> Array:
-    """Sort along a short first axis by insertion, which vectorises where `jnp.sort` does not."""
-
-    def insert(ordered: Array, row: Array) -> tuple[Array, None]:
-        below = jnp.concatenate([jnp.full_like(ordered[:1], -jnp.inf), ordered[:-1]])
-        return jnp.minimum(ordered, jnp.maximum(below, row)), None
-
-    return lax.scan(insert, jnp.full_like(rows, jnp.inf), rows)[0]

@@ -20,9 +20,9 @@ def matmul(a: Array, b: Array) -> Array:
         return sum(terms[1:], terms[0])
     if length <= 2 * _LONGEST_SUM:
         return jnp.matmul(a, b, precision="highest")
-    end = length - length % _LONGEST_SUM
-    left = a[..., :end].reshape(*a.shape[:-1], -1, _LONGEST_SUM)
-    right = b[..., :end, :].reshape(*b.shape[:-2], -1, _LONGEST_SUM, b.shape[-1])
+    count, end = length // _LONGEST_SUM, length - length % _LONGEST_SUM
+    left = a[..., :end].reshape(*a.shape[:-1], count, _LONGEST_SUM)
+    right = b[..., :end, :].reshape(*b.shape[:-2], count, _LONGEST_SUM, b.shape[-1])
     parts = jnp.matmul(left.swapaxes(-2, -3), right, precision="highest")
     return jnp.sum(parts, axis=-3) + matmul(a[..., end:], b[..., end:, :])
 

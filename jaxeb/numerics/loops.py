@@ -127,8 +127,10 @@ def _reversible_scan(step: Callable[..., Any], start: Any, rows: Any, count: Arr
     numbers = np.arange(-(-length // size) * size, dtype=np.int32).reshape(-1, size)
 
     def in_groups(x: Array) -> Array:
+        """Rows that are not used repeat the first, since they might hold what overflows."""
         padded = jnp.concatenate([x, *[x[:1]] * (numbers.size - length)])
-        return padded.reshape(*numbers.shape, *x.shape[1:])
+        used = (numbers < count).reshape(numbers.shape + (1,) * (x.ndim - 1))
+        return jnp.where(used, padded.reshape(*numbers.shape, *x.shape[1:]), x[0])
 
     one = jax.checkpoint(lambda state, row: step(state, row[1], row[0] < count), prevent_cse=False)
     run = jax.jit(lambda state, group: lax.scan(one, state, group))

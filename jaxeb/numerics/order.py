@@ -94,3 +94,9 @@ def below_and_equal(values: Array, slack: Array) -> tuple[Array, Array]:
 def keep_smallest(kept: Array, new: Array) -> Array:
     """Insert `new` into columns that increase along the first axis, and drop their last row."""
     return jnp.minimum(kept, jnp.concatenate([new[None], jnp.maximum(kept[:-1], new)]))
+
+
+def sort_few(rows: Array) -> Array:
+    """Sort along a short first axis by insertion, which vectorises where `jnp.sort` does not."""
+    insert = lambda ordered, row: (keep_smallest(ordered, row), None)
+    return lax.scan(insert, jnp.full_like(rows, jnp.inf), rows)[0]

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxeb.numerics.blocks import split
+from jaxeb.numerics.loops import zeros_like_result
 
 _STORED_BYTES = 2**30  # a larger table is recomputed on every pass
 
@@ -67,7 +68,7 @@ class Likelihoods:
             term -= lost
             return (total + term, (total + term - total) - term), kept
 
-        zero = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), jax.eval_shape(visit, first)[0])
+        zero = zeros_like_result(visit, first)[0]
         # Derivatives look a block up again, and keep no copy of it.
         (total, _), kept = lax.scan(jax.checkpoint(add), (zero, zero), (self._blocks, *per_item))
         return total, kept

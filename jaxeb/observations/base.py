@@ -208,5 +208,13 @@ class Observation(Pytree):
         return Unlinked(Gaussian(estimate, se**2), self.link.inverse(estimate), sd, self.link)
 
 
+def require_kind(data: Observation, kind: type[Observation], several: bool = True) -> None:
+    """Refuse other observations, and a column of data if `several` units are needed."""
+    if not isinstance(data, kind):
+        raise ValueError(f"`data` must be an `eb.{kind.__name__}` observation.")
+    if several:
+        data.require_several_units()
+
+
 def _is_valid(data: Observation) -> Array:
     return passes(data.checks())

@@ -8,6 +8,7 @@ import numpy as np
 from jaxeb.core.arrays import is_traced
 from jaxeb.core.sharding import gathered
 from jaxeb.core.status import Status
+from jaxeb.fitting.printing import counted
 from jaxeb.fitting.result import Fit
 from jaxeb.fitting.verdict import has_prior
 from jaxeb.observations.base import Observation
@@ -55,11 +56,6 @@ def remark(ax: "Axes", text: str) -> None:
     ax.set_title(text, loc="left", fontsize="small", color="0.3", wrap=True)
 
 
-def count(n: int) -> str:
-    """A number of units, in words."""
-    return f"{n:,} unit{'s' * (n != 1)}"
-
-
 def names(labels: Iterable[Any] | None, k: int) -> np.ndarray | None:
     """One string per unit, by position, whatever index a column may have."""
     if labels is None:
@@ -69,7 +65,8 @@ def names(labels: Iterable[Any] | None, k: int) -> np.ndarray | None:
         raise ValueError("`labels` must be a list or a column, with one label per unit.")
     texts = np.array([str(label) for label in labels], object)
     if len(texts) != k:
-        raise ValueError(f"`labels` has {len(texts):,} values, but the fit has {count(k)}.")
+        units = counted(k, "unit")
+        raise ValueError(f"`labels` has {len(texts):,} values, but the fit has {units}.")
     return texts
 
 

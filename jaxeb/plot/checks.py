@@ -9,6 +9,7 @@ from scipy import special
 from jaxeb.diagnostics.laws import Blend, Curve, Law
 from jaxeb.diagnostics.predictive import Model, linked, unlinked
 from jaxeb.diagnostics.residuals import Residuals
+from jaxeb.fitting.printing import counted
 from jaxeb.fitting.result import Fit
 from jaxeb.fitting.verdict import has_prior, is_testable, residuals_of, verdict_on
 from jaxeb.observations.base import Observation
@@ -87,7 +88,7 @@ def prior(fit: Fit, *, bins: int | None = None, ax: "Axes | None" = None) -> "Ax
     if model is None:
         canvas.remark(ax, canvas.NO_PRIOR)
     elif beyond := int(np.sum(~np.isnan(raw)) - heights.sum()):
-        canvas.remark(ax, f"Not drawn: {canvas.count(beyond)} beyond the axis")
+        canvas.remark(ax, f"Not drawn: {counted(beyond, 'unit')} beyond the axis")
     return ax
 
 
@@ -253,7 +254,7 @@ def residuals(fit: Fit, *, ax: "Axes | None" = None) -> "Axes":
 
 
 def _finding(fit: Fit, found: Residuals) -> str:
-    size = canvas.count(found.available)
+    size = counted(found.available, "unit")
     size = size if len(found.z) == found.available else f"{len(found.z):,} of {size}"
     if not found.model.is_exact:
         return f"{size}; approximate, because {type(fit.data).__name__} has no `sample` method"

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 
 from jaxeb.diagnostics.predictive import rough
+from jaxeb.fitting.printing import counted
 from jaxeb.fitting.result import Fit
 from jaxeb.fitting.verdict import has_prior
 from jaxeb.observations.base import Observation
@@ -76,7 +77,7 @@ def shrinkage(
         canvas.legend(ax, entries, loc="best" if lines and n <= _MOST_LINES else "upper left")
 
     left_out = {"without data": ~observed, "off the scale": observed & ~shown}
-    notes = [f"{canvas.count(int(x.sum()))} {why}" for why, x in left_out.items() if x.any()]
+    notes = [f"{counted(int(x.sum()), 'unit')} {why}" for why, x in left_out.items() if x.any()]
     if notes or not has_prior(fit):
         canvas.remark(ax, f"Not drawn: {', '.join(notes)}" if has_prior(fit) else canvas.NO_PRIOR)
     return ax

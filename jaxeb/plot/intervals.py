@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxeb.core.arrays import ArrayLike
+from jaxeb.fitting.printing import counted
 from jaxeb.fitting.result import Fit
 from jaxeb.fitting.verdict import has_prior
 from jaxeb.plot import canvas
@@ -90,7 +91,7 @@ def forest(
     ax.set_ylim(max([k - 1, *places]) + 0.7 * step, -0.7 * step)
     ax.tick_params(axis="y", length=0 if few else 2)
     if not few:
-        ax.set_ylabel(canvas.count(k) + ", by estimate" * by_size)
+        ax.set_ylabel(counted(k, "unit") + ", by estimate" * by_size)
     written = [*zip(y, shrunken[:, order].T, strict=True)] if few else []
     _write(ax, [*written, *zip(places, summaries.values(), strict=True)])
 

@@ -1,4 +1,4 @@
-"""The interface of a distribution of θ, and two ways to wrap one."""
+"""The interface of a distribution of θ, and the ways to wrap one."""
 
 import jax.numpy as jnp
 from jax import Array
@@ -117,7 +117,9 @@ class Leading(Distribution):
         return self.whole.tail(lengthened(x, self.length), side, inclusive)[: self.count]
 
     def quantile(self, probability: Array, side: Array | int, near: tuple[Array, Array]) -> Array:
-        near = lengthened(near[0], self.length), lengthened(near[1], self.length)
+        # An infinite sd has the others start from their own moments.
+        added = [(0, self.length - self.count)] + [(0, 0)] * (near[1].ndim - 1)
+        near = lengthened(near[0], self.length), jnp.pad(near[1], added, constant_values=jnp.inf)
         return self.whole.quantile(probability, side, near)[: self.count]
 
 

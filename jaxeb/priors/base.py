@@ -71,6 +71,12 @@ class Prior(Pytree):
         leaves = jax.tree.leaves_with_path(self)
         return {path[0].name: value for path, value in leaves}
 
+    @property
+    def batch_shapes(self) -> dict[str, Shape]:
+        """The given fields' shapes, less the axes that they have in one dataset."""
+        own = lambda name, x: x.shape[: max(x.ndim - self.field_ndim.get(name, 0), 0)]
+        return {name: own(name, x) for name, x in self.given.items()}
+
     def checks(self) -> list[Check]:
         """What the given fields must satisfy."""
         checks = []

@@ -254,7 +254,7 @@ class ConjugatePrior(Prior):
         ]
 
     def checks_on(self, units: Units) -> list[Check]:
-        return [self.design().rank_check(units.instructive)]
+        return [self.design().rank_check(units.only_instructive())]
 
     def _suits_custom(self, data: Observation) -> bool:
         return data.is_custom and data.domain == self.domain

@@ -11,8 +11,9 @@ from jax import Array, lax
 
 from jaxeb.core.pytree import Pytree
 from jaxeb.numerics.blocks import map_blocks
-from jaxeb.numerics.landmarks import contours, mode, sort_few
+from jaxeb.numerics.landmarks import contours, mode
 from jaxeb.numerics.linalg import matmul
+from jaxeb.numerics.order import sort_few
 from jaxeb.numerics.special import safe_sqrt
 from jaxeb.observations.base import Observation
 from jaxeb.posteriors.base import Component
@@ -25,7 +26,7 @@ Result = TypeVar("Result")
 # Panels end where the likelihood, or the prior, has fallen this far from its peak.
 _FALLS = (0.5, 2.0, 4.5, 8.0, 13.0, 20.0, 30.0)
 _BRIDGE = 7  # panels between the two peaks, where the posterior lies if they disagree
-_POINTS = POINTS_PER_PANEL * (4 * len(_FALLS) + _BRIDGE)
+POINTS_PER_UNIT = POINTS_PER_PANEL * (4 * len(_FALLS) + _BRIDGE)
 
 
 class Joint(Pytree):
@@ -68,7 +69,7 @@ class Integrator(Pytree):
         if len(observed) <= most:
             return self
         seen = jnp.cumsum(observed)
-        ranks = jnp.arange(most) * jnp.maximum(seen[-1] // most, 1)
+        ranks = (jnp.arange(most) * jnp.maximum(seen[-1] / most, 1)).astype(seen.dtype)
         chosen = jnp.minimum(jnp.searchsorted(seen, ranks, side="right"), len(seen) - 1)
         units, peaks = jax.tree.map(lambda x: x[chosen], (self.units, self.peaks))
         units = units._replace(data=units.data.only(ranks < seen[-1]))
@@ -97,7 +98,9 @@ class Integrator(Pytree):
             units, peaks, marks, *rest = block
             return summary(Integrator(units, peaks, marks.T, self.start).posterior(prior), *rest)
 
-        return map_blocks(of_block, (self.units, self.peaks, self.marks.T, *per_unit), _POINTS)
+        return map_blocks(
+            of_block, (self.units, self.peaks, self.marks.T, *per_unit), POINTS_PER_UNIT
+        )
 
     def posterior(self, prior: Prior) -> Panels:
         """Each unit's posterior. Its `log_total` is the log marginal likelihood."""

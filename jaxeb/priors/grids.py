@@ -8,6 +8,7 @@ from jax import Array, lax
 from jaxeb.core.pytree import Pytree
 from jaxeb.numerics.order import sort
 from jaxeb.posteriors.links import IDENTITY
+from jaxeb.priors.pairs import average
 from jaxeb.priors.regression import Units
 
 _MARGIN = 2  # standard errors of grid beyond the extreme units
@@ -35,7 +36,7 @@ class Rough(Pytree):
         count = jnp.sum(used, dtype=se.dtype)
         # One unit that is all but exact, or all but useless, must not set the scale.
         logs = jnp.log(se)
-        mean = lambda x: jnp.sum(jnp.where(used, x, 0)) / jnp.maximum(count, 1)
+        mean = lambda x: average(x, used)
         typical = mean(logs)
         for _ in range(3):
             typical += mean(jnp.clip(logs - typical, -3, 3))

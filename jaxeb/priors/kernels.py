@@ -1,7 +1,7 @@
 """The components of a mixture prior, and what each of them implies for each unit."""
 
 import math
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 import jax.numpy as jnp
 import numpy as np
@@ -32,6 +32,7 @@ class Table(NamedTuple):
         variances: The posterior variance there, in unit². None for point masses.
         skews: The posterior skewness there. None if it is exactly 0.
         slope: The log likelihood's derivative as the component moves, per unit of distance.
+            It and the next two are only for normal data.
         bend: Minus its second derivative.
         on_prior: The weight that the posterior mean puts on the component's centre.
         nodes: θ at the quadrature's nodes, with a leading axis; None if there is no quadrature.
@@ -65,7 +66,7 @@ class Kernels(Pytree):
 
     def depth(self, data: Observation) -> int:
         """How many values each entry of a table is computed from."""
-        closed = self.variances is None or isinstance(data, Normal)
+        closed = self.variances is None or _has_closed_form(data)
         return 1 if closed else _NODES[data.dtype.itemsize]
 
     def table(self, units: Units, weights: Array | None = None) -> Table:
@@ -80,7 +81,7 @@ class Kernels(Pytree):
         if units.offset is not None:
             centres = jnp.where(inside, centres + units.offset, centres)
             points = jnp.where(inside, data.link.inverse(jnp.where(inside, centres, 0)), points)
-        if isinstance(data, Normal):
+        if _has_closed_form(data):
             variances = jnp.zeros(1, data.dtype) if self.variances is None else self.variances
             table = _closed_form(data, points, variances[:, None], self.unit)
             if self.variances is None:
@@ -93,6 +94,10 @@ class Kernels(Pytree):
             table = _by_quadrature(data, points, centres, sd, self.unit, weights[:, None])
         logs = jnp.where(table.log_likelihood < _IMPOSSIBLE, _IMPOSSIBLE, table.log_likelihood)
         return table._replace(log_likelihood=jnp.where(data.observed, logs, 0))
+
+
+def _has_closed_form(data: Observation) -> TypeGuard[Normal]:
+    return isinstance(data, Normal) and not data.is_custom
 
 
 def _closed_form(data: Normal, points: Array, variances: Array, unit: Array) -> Table:
@@ -131,15 +136,12 @@ def _by_quadrature(
     spread = jnp.maximum(jnp.sum(masses * (nodes - shift) ** 2, axis=0), 1e-2)
     skew = jnp.sum(masses * (nodes - shift) ** 3, axis=0) / (spread * jnp.sqrt(spread))
     mean, variance = mode + width * shift, width**2 * spread
-    per_sd = jnp.where(sd > 0, 1 / jnp.where(sd > 0, sd, 1), 0)
     return Table(
         log_likelihood=top + jnp.log(total * width),
         points=points,
         means=centres + sd * unit * mean,
         variances=sd**2 * variance,
         skews=jnp.clip(skew, -1, 1),
-        slope=mean * per_sd,
-        bend=(1 - variance) * per_sd**2,
         nodes=theta,
         masses=masses,
     )

@@ -69,7 +69,7 @@ class LinkedPrior(ConjugatePrior):
         return checks
 
     def likelihood(self, units: Units) -> Likelihood:
-        units = units.instructive
+        units = units.only_instructive()
         given, observed = self.design(), units.data.observed
         estimate, se = units.data.rough()
         design = Design.of(units, given.intercept, given.coef, jnp.where(observed, se**-2, 0))

@@ -1,7 +1,7 @@
 """Integrating a count or variance model's coefficients out, at one spread."""
 
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -10,15 +10,23 @@ from jaxeb.numerics.linalg import matmul
 from jaxeb.numerics.loops import map_first
 from jaxeb.posteriors.cubature import Cubature, cubature
 from jaxeb.priors.conjugate import Node, Points
-from jaxeb.priors.pairs import average
-
-if TYPE_CHECKING:
-    from jaxeb.priors.linked_likelihood import LinkedLikelihood
+from jaxeb.priors.pairs import Pair, average
 
 
-def integrate(
-    likelihood: "LinkedLikelihood", node: Node, log_odds: Array | None
-) -> tuple[Points, Array]:
+class Regression(Protocol):
+    """The parts of a `LinkedLikelihood` that are integrated."""
+
+    @property
+    def pair(self) -> Pair: ...
+    @property
+    def columns(self) -> Array: ...
+    @property
+    def observed(self) -> Array: ...
+    def total(self, terms: Array) -> Array: ...
+    def log_prior(self, coef: Array, spread: Array) -> Array: ...
+
+
+def integrate(likelihood: Regression, node: Node, log_odds: Array | None) -> tuple[Points, Array]:
     """Weighted points around the node, and the log of their total's ratio to Laplace's.
 
     Args:
@@ -37,7 +45,7 @@ def integrate(
 
 
 def _log_density(
-    point: Array, inputs: tuple["LinkedLikelihood", Node, Array, Array], smooth: bool
+    point: Array, inputs: tuple[Regression, Node, Array, Array], smooth: bool
 ) -> Array:
     likelihood, node, shift, effects = inputs
     pair, move, spread = likelihood.pair, matmul(effects.T, point), node.spread
@@ -53,9 +61,7 @@ def _log_density(
     return likelihood.total(terms) + likelihood.log_prior(coef, node.spread)
 
 
-def _rule(
-    likelihood: "LinkedLikelihood", node: Node, shift: Array, log_odds: Array | None
-) -> Cubature:
+def _rule(likelihood: Regression, node: Node, shift: Array, log_odds: Array | None) -> Cubature:
     """The cheapest rule that is accurate enough. The thresholds were tuned against dense grids."""
     effects = matmul(node.coef_root, likelihood.columns)
     sd = jnp.sqrt(average(effects**2, likelihood.observed) + 1e-30)

@@ -10,13 +10,13 @@ import numpy as np
 from jax import Array
 
 from jaxeb.core.arrays import ArrayLike, float_type
-from jaxeb.core.checks import Check
+from jaxeb.core.checks import Check, whole_number
 from jaxeb.core.pytree import static
 from jaxeb.numerics.linalg import matmul
 from jaxeb.numerics.special import safe_sqrt
 from jaxeb.numerics.splines import natural_spline
 from jaxeb.priors import grids
-from jaxeb.priors.mixture import OnGrid, whole_number
+from jaxeb.priors.mixture import OnGrid
 from jaxeb.priors.regression import Units
 
 _MAX_BASIS = 50
@@ -62,13 +62,7 @@ class LogSplinePrior(OnGrid):
         penalty: ArrayLike = 1.0,
         size: int | None = None,
     ) -> None:
-        vars(self).update(
-            _link=None,
-            _basis=None,
-            _discrete=None,
-            size=None,
-            basis_size=whole_number("basis_size", basis_size, 1),
-        )
+        vars(self).update(size=None, basis_size=whole_number("basis_size", basis_size, 1))
         if support is not None and bandwidth is None:
             bandwidth = np.zeros((), float_type(support))
         fields = {"support": support, "spline_coef": spline_coef, "bandwidth": bandwidth}

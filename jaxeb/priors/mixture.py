@@ -9,10 +9,9 @@ import numpy as np
 from jax import Array
 
 from jaxeb.core.arrays import ArrayLike, Shape, is_traced
-from jaxeb.core.checks import Check
+from jaxeb.core.checks import Check, whole_number
 from jaxeb.core.pytree import static
 from jaxeb.numerics.special import safe_sqrt
-from jaxeb.observations.base import Observation
 from jaxeb.posteriors.links import IDENTITY, Link
 from jaxeb.posteriors.mixture import draw_index
 from jaxeb.priors.base import Prior
@@ -80,6 +79,11 @@ class MixturePrior(Prior):
             )
         if units.data.event_ndim:
             raise ValueError(f"`prior` is a {name}, which is for data whose θ is a scalar.")
+        if units.data.is_custom and not self.on_grid:
+            raise ValueError(
+                f"A {name} needs the normal likelihood, but `data` has its own `log_density`. "
+                "Use `eb.NonparametricPrior()`."
+            )
         link = units.data.link
         return super().matched_to(units)._replace(_link=None if link is IDENTITY else link)
 
@@ -100,10 +104,6 @@ class MixturePrior(Prior):
             return points
         noise = safe_sqrt(pick(kernels.variances)) * jax.random.normal(key, shape, weights.dtype)
         return jnp.where(noise == 0, points, link.inverse(link.clipped(points) + noise))
-
-    def __repr__(self) -> str:
-        shown = (f"{k}={v}" for k, v in vars(self).items() if v is not None and k[0] != "_")
-        return f"{type(self).__name__}({', '.join(shown)})"
 
     def _check(self, name: str, ok: Callable[[Array], Array], message: str) -> list[Check]:
         """A check on a field, if it is given."""
@@ -150,13 +150,6 @@ def _limit(grid_name: str, size: int) -> None:
         )
 
 
-def whole_number(name: str, value: Any, least: int) -> int:
-    """A setting that fixes a shape."""
-    if not isinstance(value, int | np.integer) or value < least:
-        raise ValueError(f"`{name}` is {value!r}: it must be an integer, {least} or more.")
-    return int(value)
-
-
 class FreeWeights(MixturePrior):
     """A mixture whose field `weights` may be any point of the simplex."""
 
@@ -192,7 +185,6 @@ class OnGrid(MixturePrior):
     bandwidth: Array | None
     _discrete: bool | None = static(default=None, init=False)  # set only inside `fit`
 
-    observation: ClassVar[type[Observation]] = Observation
     on_grid: ClassVar[bool] = True
 
     def checks_on(self, units: Units) -> list[Check]:

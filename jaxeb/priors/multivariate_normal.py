@@ -65,9 +65,6 @@ class MultivariateNormalPrior(Prior):
             checks += covariance_checks(self.cov, unbounded(self.cov), remedy, definite=False)
         return checks
 
-    def estimates_anything(self, units: Units) -> bool:
-        return self.mean is None or self.cov is None
-
     def matched_to(self, units: Units) -> Self:
         prior, shape = super().matched_to(units), units.data.raw.shape
         if units.covariates is not None or units.offset is not None:

@@ -47,7 +47,7 @@ class NonparametricPrior(OnGrid, FreeWeights):
         bandwidth: ArrayLike | None = None,
         size: int | None = None,
     ) -> None:
-        vars(self).update(_link=None, _discrete=None, size=None)
+        vars(self)["size"] = None
         if weights is not None and bandwidth is None:
             bandwidth = np.zeros((), float_type(weights))
         self._store_with_grid(
@@ -60,7 +60,7 @@ class NonparametricPrior(OnGrid, FreeWeights):
         """Robbins's G: mass 1/k on each of the k values along the last axis of `theta`.
 
         Its posterior mean is the best rule that treats each unit alone and alike, which makes it
-        the oracle of compound decision theory.
+        the oracle of compound decision theory. On k units it takes a time that grows as k².
 
         Example:
             >>> import jaxeb as eb

@@ -44,7 +44,6 @@ class PointNormalPrior(MixturePrior):
         mean: ArrayLike | None = None,
         variance: ArrayLike | None = None,
     ) -> None:
-        vars(self)["_link"] = None
         self._store(null_weight=null_weight, mean=mean, variance=variance)
 
     def checks(self) -> list[Check]:

@@ -75,8 +75,7 @@ class Units(Pytree):
             located &= jnp.isfinite(self.covariates).all(axis=-1)
         return located if self.offset is None else located & jnp.isfinite(self.offset)
 
-    @property
-    def instructive(self) -> Self:
+    def only_instructive(self) -> Self:
         """A copy in which only the units that a prior is learned from are observed."""
         return self._replace(data=self.data.only(self.data.instructive))
 

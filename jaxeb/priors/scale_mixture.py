@@ -53,7 +53,7 @@ class ScaleMixturePrior(FreeWeights):
         weights: ArrayLike | None = None,
         size: int | None = None,
     ) -> None:
-        vars(self).update(_link=None, size=None)
+        vars(self)["size"] = None
         self._store_with_grid(
             "scales", size, 20, "weights", mean=mean, scales=scales, weights=weights
         )

@@ -9,6 +9,7 @@ from jax import Array
 from jaxeb.core.arrays import ArrayLike
 from jaxeb.core.batching import over_datasets
 from jaxeb.core.checks import passes, require
+from jaxeb.observations.base import require_kind
 from jaxeb.observations.normal import Normal
 from jaxeb.posteriors.gamma_beta import chi_square
 from jaxeb.priors.base import all_checks, batched_checks
@@ -38,9 +39,7 @@ def heterogeneity(data: Normal, *, covariates: ArrayLike | None = None) -> Heter
         >>> print(f"Q = {q:.1f}, p = {p_value:.0e}, I² = {i2:.0%}")
         Q = 152.2, p = 2e-26, I² = 92%
     """
-    if not isinstance(data, Normal):
-        raise ValueError("`data` must be an `eb.Normal(y, se=se)`.")
-    data.require_several_units()
+    require_kind(data, Normal)
     units = Units.of(data, covariates, None)
     if covariates is not None:
         require(batched_checks, units, NormalPrior())

@@ -9,14 +9,6 @@ from jaxeb.observations.base import Observation
 from jaxeb.priors.nonparametric import NonparametricPrior
 
 
-def require_kind(data: Observation, kind: type[Observation], several: bool = True) -> None:
-    """Refuse other observations, and a column of data if `several` units are needed."""
-    if not isinstance(data, kind):
-        raise ValueError(f"`data` must be an `eb.{kind.__name__}` observation.")
-    if several:
-        data.require_several_units()
-
-
 def alike(data: Observation, name: str) -> Check:
     """Require that the observed units share one marginal distribution."""
     values = getattr(data, name)

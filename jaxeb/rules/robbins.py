@@ -6,9 +6,11 @@ from jax import Array
 from jaxeb.core.batching import over_datasets
 from jaxeb.core.checks import Check, passes, require
 from jaxeb.numerics.order import sort
+from jaxeb.observations.base import require_kind
 from jaxeb.observations.normal import Normal
 from jaxeb.observations.poisson import Poisson
-from jaxeb.rules.marginal import alike, require_kind, through_fitted_marginal
+from jaxeb.priors.pairs import average
+from jaxeb.rules.marginal import alike, through_fitted_marginal
 from jaxeb.rules.shrinking import Deviations
 
 
@@ -50,9 +52,8 @@ def _bare_ratio(data: Poisson) -> Array:
     edges = jnp.searchsorted(ordered, counts + jnp.arange(3, dtype=counts.dtype)[:, None])
     same, above = jnp.diff(edges, axis=0).astype(counts.dtype)
     ratio = (data.counts + 1) * above / jnp.maximum(same, 1) / data.exposure
-    count = jnp.sum(observed, dtype=counts.dtype)
-    average = jnp.sum(jnp.where(observed, data.raw, 0)) / jnp.maximum(count, 1)
-    estimate = jnp.where(observed, jnp.where(count > 3, ratio, data.raw), average)
+    own = jnp.where(jnp.sum(observed) > 3, ratio, data.raw)
+    estimate = jnp.where(observed, own, average(data.raw, observed))
     return jnp.where(valid, estimate, jnp.nan)
 
 

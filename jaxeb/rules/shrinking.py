@@ -11,6 +11,7 @@ from jaxeb.core.batching import over_datasets
 from jaxeb.core.checks import Check, passes, require
 from jaxeb.core.pytree import Pytree
 from jaxeb.numerics.special import reciprocal
+from jaxeb.observations.base import require_kind
 from jaxeb.observations.normal import Normal
 
 
@@ -84,13 +85,6 @@ def _target_checks(data: Normal, target: Array | None) -> list[Check]:
     return [Check("target", ok, message, jnp.broadcast_to(target, ok.shape))]
 
 
-def require_normal(data: Normal) -> None:
-    """Refuse anything but several normal units."""
-    if not isinstance(data, Normal):
-        raise ValueError("`data` must be an `eb.Normal(y, se=se)`.")
-    data.require_several_units()
-
-
 def apply_rule(
     rule: Callable[..., Array],
     data: Normal,
@@ -100,7 +94,7 @@ def apply_rule(
     fixed: tuple[Hashable, ...] = (),
 ) -> Array:
     """Check the arguments, and call `rule(data, target, *own, *shared, *fixed)` on each dataset."""
-    require_normal(data)
+    require_kind(data, Normal)
     common = separate = None
     if target is not None:
         target = as_float("target", target, data.dtype)

@@ -16,8 +16,9 @@ from jaxeb.core.batching import over_datasets
 from jaxeb.core.checks import Check, passes, require
 from jaxeb.numerics.kummer import inverse_kummer
 from jaxeb.numerics.special import reciprocal, shares
+from jaxeb.observations.base import require_kind
 from jaxeb.observations.normal import Normal
-from jaxeb.rules.shrinking import Deviations, apply_rule, require_normal
+from jaxeb.rules.shrinking import Deviations, apply_rule
 
 
 def baranchik_r(s: ArrayLike, p: ArrayLike, a: ArrayLike = 2.0) -> Array:
@@ -102,7 +103,7 @@ def strawderman(data: Normal, *, a: ArrayLike = 2.0, target: ArrayLike | None = 
 
 
 def _exponent(data: Normal, a: ArrayLike) -> Array:
-    require_normal(data)
+    require_kind(data, Normal)
     remedy = "Give one value, or one per dataset."
     return broadcast("a", as_float("a", a, data.dtype), data.shape[:-1], remedy, beside=data.y)
 

@@ -11,9 +11,11 @@ from jaxeb.core.batching import over_datasets
 from jaxeb.core.checks import Check, passes, require
 from jaxeb.core.functions import Function
 from jaxeb.numerics.loops import select
+from jaxeb.observations.base import require_kind
 from jaxeb.observations.normal import Normal
+from jaxeb.priors.pairs import average
 from jaxeb.rules.lindsey import log_ratio_derivatives, with_two_derivatives
-from jaxeb.rules.marginal import alike, require_kind, through_fitted_marginal
+from jaxeb.rules.marginal import alike, through_fitted_marginal
 
 LogDensity: TypeAlias = Callable[[Array], Array]
 
@@ -54,9 +56,8 @@ def _tweedie(data: Normal, log_density: LogDensity) -> Array:
     valid = passes(_normal_checks(data))
     data = data.only(data.observed & valid)
     estimate = data.y + data.se * (data.se * _derivatives(log_density, data.y)[0])
-    total = jnp.sum(jnp.where(data.observed, estimate, 0))
-    average = total / jnp.maximum(jnp.sum(data.observed, dtype=data.dtype), 1)
-    return jnp.where(valid, jnp.where(data.observed, estimate, average), jnp.nan)
+    estimate = jnp.where(data.observed, estimate, average(estimate, data.observed))
+    return jnp.where(valid, estimate, jnp.nan)
 
 
 class Moments(NamedTuple):

@@ -36,6 +36,7 @@ y = np.random.default_rng(0).normal(1, 2, 4000).astype("float32")
 fit = eb.fit(eb.Normal(split(y), se=1.0), eb.NormalPrior(), method="dl")
 assert not fit.mean.is_fully_addressable
 assert_allclose(gathered(fit.mean), y - (y - y.mean()) / y.var(ddof=1), atol=1e-5)
+assert_allclose(fit.table()["raw"], y)
 
 # Only the second process holds the bad value, and both must raise.
 y[-1] = np.nan
