@@ -33,6 +33,11 @@ class Coordinates(Pytree):
             prior, lax.stop_gradient(average(units.covariates.T, units.data.observed)), names
         )
 
+    @property
+    def size(self) -> int:
+        """The vector's length."""
+        return len(self.names) + (0 if self.centre is None else len(self.centre))
+
     def link(self, name: str) -> Link:
         """The link that frees a field."""
         return LINKS[self.prior.field_domains.get(name, "real")]

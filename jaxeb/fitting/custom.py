@@ -1,9 +1,12 @@
 """Learning a prior by quadrature, when the observation or the prior is the user's own."""
 
+from functools import partial
 from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+import optax
 from jax import Array, lax
 from jax.scipy.special import ndtri
 
@@ -12,9 +15,10 @@ from jaxeb.core.status import Status, status_of
 from jaxeb.fitting.coordinates import Coordinates
 from jaxeb.fitting.hyperpriors import Hyperprior
 from jaxeb.fitting.learned import Intervals, Learned, Options, learn
+from jaxeb.numerics.blocks import one_at_a_time
 from jaxeb.numerics.climb import climb, implicit_maximum
 from jaxeb.numerics.linalg import diagonal, inverse_cholesky, matmul
-from jaxeb.numerics.loops import remembered, select
+from jaxeb.numerics.loops import select
 from jaxeb.numerics.special import safe_sqrt
 from jaxeb.posteriors.base import Distribution
 from jaxeb.posteriors.cubature import cubature
@@ -62,10 +66,11 @@ def _value(x: Array, objective: _Objective) -> Array:
     return value / objective.count
 
 
-def _start(objective: _Objective, level: Array, scatter: Array) -> Array:
+def _start(objective: _Objective, scatter: Array) -> Array:
     """Try each field in turn at a few values of the sizes that the data suggest."""
     coordinates, link = objective.coordinates, objective.integrator.units.data.link
     objective = objective._replace(integrator=objective.integrator.thinned(_UNITS_FOR_START))
+    level = objective.integrator.start
     log_scatter, typical = jnp.log(scatter), link.inverse(level)
     choices = {
         "real": [level, typical, 0, -level, scatter, 1],
@@ -83,15 +88,34 @@ def _start(objective: _Objective, level: Array, scatter: Array) -> Array:
     table = jnp.array([choices[domain] for domain in domains], level.dtype).reshape(-1, 6)
     slopes = jnp.zeros(0 if coordinates.centre is None else len(coordinates.centre), level.dtype)
 
-    def attempt(n: Array, best: tuple[Array, Array]) -> tuple[Array, Array]:
+    def attempt(state: tuple[Array, Array, Array, Array]) -> tuple[Array, Array, Array, Array]:
+        n, _, best, highest = state
         field = n // 6 % len(table)
-        x = best[0].at[field].set(table[field, n % 6])
+        x = best.at[field].set(table[field, n % 6])
         value = _value(x, objective)
-        return select(value > best[1], (x, value), best)
+        # After a gain, every other field is worth another try.
+        return n + 1, *select(value > highest, (n - n % 6 + table.size, x, value), state[1:])
 
-    first = (jnp.concatenate([table[:, 0], slopes]), jnp.full_like(level, -jnp.inf))
-    rounds = min(len(table), 2)
-    return lax.fori_loop(0, rounds * table.size, attempt, first)[0] if domains else first[0]
+    first = jnp.concatenate([table[:, 0], slopes])
+    state = (jnp.int32(0), jnp.int32(table.size), first, jnp.full_like(level, -jnp.inf))
+    more = lambda state: state[0] < jnp.minimum(state[1], 2 * table.size)
+    return lax.while_loop(more, attempt, state)[2] if domains else first
+
+
+def _search(
+    optimizer: optax.GradientTransformation | None,
+    objective: _Objective,
+    scatter: Array,
+    skip: Array,
+) -> tuple[Array, Array, Array]:
+    """The peak, which of its coordinates are not held at a bound, and whether it was reached."""
+    coordinates, start = objective.coordinates, _start(objective, scatter)
+    constrained = [coordinates.link(name).lowest == 0 for name in coordinates.names]
+    constrained += [False] * (len(start) - len(constrained))
+    reach = np.where(constrained, _RANGE, np.inf).astype(start.dtype)
+    value = partial(_value, objective=objective)
+    x, converged = climb(value, start, (start - reach, start + reach), optimizer, skip)
+    return x, (jnp.abs(x - start) < 0.999 * reach) & ~skip, converged
 
 
 @learn.register
@@ -113,26 +137,15 @@ def learn_by_quadrature(
     objective = _Objective(
         coordinates, Integrator.of(units, level), options.hyperprior, method == "bayes"
     )
-    start = remembered(_start(lax.stop_gradient(objective), level, scatter))
-    if not len(start):
-        known = LearnedByQuadrature(pooled, coordinates, level, start, start > 0)
+    if not coordinates.size:
+        nothing = jnp.zeros(0, data.dtype)
+        known = LearnedByQuadrature(pooled, coordinates, level, nothing, nothing > 0)
         return known, prior, jnp.int32(Status.OK)
 
-    needed = len(start) + (2 if objective.bayes and options.hyperprior is None else 0)
+    needed = coordinates.size + (2 if objective.bayes and options.hyperprior is None else 0)
     too_few = jnp.sum(data.observed) < needed
-    constrained = [coordinates.link(name).lowest == 0 for name in coordinates.names]
-    reach = jnp.where(
-        jnp.array(constrained + [False] * (len(start) - len(constrained))), _RANGE, jnp.inf
-    ).astype(data.dtype)
-    constant = lax.stop_gradient(objective)
-    x, converged = climb(
-        lambda x: _value(x, constant),
-        start,
-        (start - reach, start + reach),
-        options.optimizer,
-        too_few,
-    )
-    free = (jnp.abs(x - start) < 0.999 * reach) & ~too_few
+    search = partial(_search, options.optimizer)
+    x, free, converged = one_at_a_time(search, lax.stop_gradient(objective), scatter, too_few)
     x = implicit_maximum(_value, x, objective, free)
     status = status_of(too_few, converged, ~free.all())
     learned = LearnedByQuadrature(pooled & ~too_few, coordinates, level, x, free)

@@ -4,11 +4,13 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from jaxeb.core.arrays import ArrayLike
+from jaxeb.core.arrays import ArrayLike, is_traced
 from jaxeb.core.batching import over_datasets
 from jaxeb.core.checks import passes, require
+from jaxeb.core.sharding import gathered
 from jaxeb.observations.base import require_kind
 from jaxeb.observations.normal import Normal
 from jaxeb.posteriors.gamma_beta import chi_square
@@ -41,9 +43,10 @@ def heterogeneity(data: Normal, *, covariates: ArrayLike | None = None) -> Heter
     """
     require_kind(data, Normal)
     units = Units.of(data, covariates, None)
-    if covariates is not None:
+    result = over_datasets(_heterogeneity, data.shape[:-1], units)
+    if not is_traced(result) and np.isnan(gathered(result.q)).any():
         require(batched_checks, units, NormalPrior())
-    return over_datasets(_heterogeneity, data.shape[:-1], units)
+    return result
 
 
 def _heterogeneity(units: Units) -> Heterogeneity:
