@@ -4,7 +4,7 @@ Those marked `one_at_a_time` take a single dataset. The others take any batch.
 """
 
 import numpy as np
-from scipy import optimize, special
+from scipy import interpolate, optimize, special
 
 
 def one_at_a_time(function):
@@ -190,7 +190,7 @@ def scale_mixture(y, se, x):
 
 
 def _on_a_grid(y, se):
-    support = np.linspace(y.min() - 1, y.max() + 1, 100, dtype=y.dtype)
+    support = np.linspace(y.min() - 3 * se.max(), y.max() + 3 * se.max(), 100, dtype=y.dtype)
     return support, np.exp(np.maximum(-0.5 * ((y[:, None] - support) / se[:, None]) ** 2, -30))
 
 
@@ -199,6 +199,25 @@ def grid_mixture(y, se, x):
     support, likelihood = _on_a_grid(y, se)
     weights = _em(likelihood)
     return likelihood @ (weights * support) / (likelihood @ weights)
+
+
+@one_at_a_time
+def log_spline(y, se, x):
+    """Efron's (2016) penalised natural spline on a grid of 100, by L-BFGS."""
+    support, likelihood = _on_a_grid(y, se)
+    knots = np.linspace(support[0], support[-1], 6)
+    basis = interpolate.CubicSpline(knots, np.eye(6)[:, 1:], bc_type="natural")(support)
+    basis = (basis - basis.mean(0)) / basis.std(0) / 10
+    weights = lambda coef: special.softmax(basis @ coef).astype(y.dtype)
+
+    def loss(coef):
+        w, length = weights(coef), np.linalg.norm(coef)
+        marginal = likelihood @ w + 1e-30
+        slope = (w * ((1 / marginal) @ likelihood - len(y))) @ basis - coef / length
+        return (length - np.log(marginal).sum(dtype=float)) / len(y), -slope / len(y)
+
+    best = weights(optimize.minimize(loss, np.ones(5), jac=True, method="L-BFGS-B").x)
+    return likelihood @ (best * support) / (likelihood @ best)
 
 
 @one_at_a_time

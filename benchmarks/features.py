@@ -181,7 +181,7 @@ FEATURES = {
         normal, eb.ScaleMixturePrior(mean=0.0), None, baselines.scale_mixture, 0.3
     ),
     "nonparametric": fitted(normal, eb.NonparametricPrior(), None, baselines.grid_mixture, 0.5),
-    "log-spline": fitted(normal, eb.LogSplinePrior(), None, baselines.grid_mixture, 0.5),
+    "log-spline": fitted(normal, eb.LogSplinePrior(), None, baselines.log_spline, 0.3),
     "own-prior": fitted(normal, LaplacePrior(), None, baselines.laplace_prior, 0.05),
     "discoveries": fitted(
         normal, NORMAL, "reml", baselines.discoveries, 0.01, eb.discoveries, differentiable=False

@@ -48,7 +48,7 @@ def job_for(feature, call, inputs):
         inputs = jax.tree.map(lambda x: x[0], inputs)
     inputs = jax.device_put(inputs)
     if call == "grad":
-        loss = lambda *inputs: jax.numpy.sum(first_result(feature.call(*inputs)) ** 2)
+        loss = lambda *inputs: sum_of_squares(feature.call(*inputs))
         return partial(jax.jit(jax.grad(loss)), *inputs) if feature.differentiable else None
     transformed = {"plain": lambda f: f, "jit": jax.jit, "vmap": lambda f: jax.jit(jax.vmap(f))}
     return partial(transformed[call](feature.call), *inputs)
@@ -58,6 +58,15 @@ def first_result(result):
     while isinstance(result, tuple):
         result = result[0]
     return result if hasattr(result, "shape") else result.mean
+
+
+def sum_of_squares(result):
+    """Of a fit's means, or of every finite value in any other result."""
+    import jax
+    import jax.numpy as jnp
+
+    parts = jax.tree.leaves(result) if isinstance(result, tuple) else [first_result(result)]
+    return sum(jnp.sum(jnp.where(jnp.isfinite(x), x, 0) ** 2) for x in parts)
 
 
 def peak_bytes(device):
