@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import stats
 
 import jaxeb as eb
-from jaxeb.core import threads
+from jaxeb.core import batching, threads
 from jaxeb.core.layout import datasets_innermost
 from jaxeb.numerics import order
 
@@ -70,6 +70,18 @@ def test_added_units_keep_gradients_finite_with_covariates_far_from_zero(monkeyp
     total = lambda e: eb.fit(eb.Poisson(counts, exposure=e), prior, covariates=years).sd.sum()
     value, slope = jax.jit(jax.value_and_grad(total))(1.0)
     assert_allclose(slope, -value, rtol=1e-3)  # rates are per unit of exposure
+
+
+def test_costly_datasets_get_threads_sooner_than_cheap_ones(monkeypatch):
+    chunks = []
+    monkeypatch.setattr(batching, "on_all_cores", lambda *arguments: chunks.append(arguments[-1]))
+    monkeypatch.setattr(batching, "block_elements", lambda: 2**15)
+    monkeypatch.setattr(threads, "on_cpu", lambda: True)
+    rows = np.ones((20, 500), "float32")
+    assert_allclose(batching.over_datasets(jnp.sum, (20,), rows), 500)
+    assert not chunks
+    batching.over_datasets(lambda x: jnp.sum(x * x[:, None]), (20,), rows)
+    assert chunks[0] > 1
 
 
 def test_moments_about_a_given_mean_on_many_units():

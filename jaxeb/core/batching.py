@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Hashable
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, TypeVar
 
 import jax
@@ -46,7 +46,11 @@ def over_datasets(
     if placement := placement_of(batch, arguments):
         return _sharded(function, fixed, batch, placement, arguments, shared)
     if batch and worth_threads(math.prod(batch), arguments, shared):
-        return on_all_cores(partial(_for_chunks, function, fixed, shared), batch, arguments)
+        leaves, structure = jax.tree.flatten((arguments, shared))
+        chunks = _most_chunks(function, fixed, batch, structure, tuple(map(jax.typeof, leaves)))
+        if chunks > 1:
+            compile_for = partial(_for_chunks, function, fixed, shared)
+            return on_all_cores(compile_for, batch, arguments, chunks)
     return _compiled(function, fixed, batch, arguments, shared)
 
 
@@ -61,6 +65,16 @@ def _sharded(
     for _ in batch:
         whole = jax.vmap(whole, in_axes=(0, None))
     return across_devices(whole, placement, arguments, shared)
+
+
+@lru_cache(256)
+def _most_chunks(function: Any, fixed: Any, batch: Shape, structure: Any, types: Any) -> int:
+    """How many threads the work could repay. A large table for each dataset means much of it."""
+    arguments, shared = jax.tree.unflatten(structure, types)
+    one = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[len(batch) :], x.dtype), arguments)
+    program = jax.make_jaxpr(partial(_one, function, fixed))(one, shared)
+    work = max(program.in_avals[0].size, _largest_in(program.jaxpr) // 8)
+    return math.prod(batch) * work // block_elements()
 
 
 def _for_chunks(function: Callable[..., Any], fixed: Any, shared: Any, chunk: Any) -> Any:

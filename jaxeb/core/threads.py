@@ -22,8 +22,8 @@ from jaxeb.core.arrays import Shape, is_traced
 from jaxeb.numerics.blocks import on_cpu
 
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-_SMALLEST_CHUNK = 2**15  # elements
-_LARGEST_CHUNK = 2**19
+_FEWEST_ELEMENTS = 2**11
+_LARGEST_CHUNK = 2**19  # elements
 _SHORTEST_SHARED = 2**9
 _ROUND = 256  # datasets
 _ALIGNMENT = 64  # JAX shares memory with a NumPy array that is aligned like this
@@ -31,9 +31,9 @@ _POOL = ThreadPoolExecutor(CORES)  # its threads start on first use
 
 
 def worth_threads(count: int, arguments: Any, shared: Any) -> bool:
-    """Whether the datasets are several, large, concrete, and on the default CPU device."""
+    """Whether the datasets are several, not tiny, concrete, and on the default CPU device."""
     leaves = jax.tree.leaves(arguments)
-    if count < 2 or leaves[0].size < 2 * _SMALLEST_CHUNK or not on_cpu():
+    if count < 2 or leaves[0].size < _FEWEST_ELEMENTS or not on_cpu():
         return False
     # Inside `jit`, the arguments may be constants, but a new array is traced.
     if is_traced(arguments, shared, jnp.zeros(())):
@@ -51,8 +51,8 @@ def even_length(length: int) -> int:
     return length + -length % CORES if shared else length
 
 
-def on_all_cores(compile_for: Callable[[Any], Any], batch: Shape, arguments: Any) -> Any:
-    """Run a function on equal chunks of the flattened batch, and join the results.
+def on_all_cores(compile_for: Callable[[Any], Any], batch: Shape, arguments: Any, most: int) -> Any:
+    """Run a function on up to `most` equal chunks of the flattened batch, and join the results.
 
     `compile_for(chunk)` gives the function for such chunks, and its trace.
     """
@@ -60,7 +60,7 @@ def on_all_cores(compile_for: Callable[[Any], Any], batch: Shape, arguments: Any
     flat = jax.tree.map(lambda x: np.asarray(x).reshape(count, *x.shape[len(batch) :]), arguments)
     elements = jax.tree.leaves(flat)[0].size
     rounds = math.ceil(elements / _LARGEST_CHUNK / CORES)
-    size = math.ceil(count / min(rounds * CORES, elements // _SMALLEST_CHUNK))
+    size = math.ceil(count / min(rounds * CORES, most))
     if size >= 4 * _ROUND:  # such chunks are aligned and split evenly, so nothing is copied
         size = min(math.ceil(size / _ROUND) * _ROUND, count)
     chunk = lambda start: jax.tree.map(lambda x: x[start : start + size], flat)

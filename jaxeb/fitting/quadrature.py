@@ -177,7 +177,7 @@ def integrate(
     start = (jnp.int32(0), jnp.int32(0), fronts, table)
     _, count, fronts, (rows, places) = remembered(lax.while_loop(more, add_node, start))
 
-    nodes, log_weights = tabulated(_row, rows, places, (posterior, peak), count)
+    nodes, log_weights = tabulated(_row, rows, places, (posterior, constant[1]), count)
     log_weights = jnp.where(skip & (jnp.arange(capacity) == 0), 0, log_weights)
     left_out = jnp.maximum(fronts[0].log_weight, fronts[1].log_weight) - jnp.max(rows[1])
     return nodes, jax.nn.softmax(log_weights), skip | (left_out < -_BULK_DEPTH)

@@ -203,6 +203,7 @@ class Likelihood(Pytree):
         """The coefficients' whole posterior, and the exact restricted log likelihood.
 
         That is measured from the peak's, so it stays accurate however many units there are.
+        The peak's own is a constant under differentiation.
 
         Args:
             peak: The peak's node, and the log prior odds of `spread` against it, which say how

@@ -6,7 +6,7 @@ from typing import Protocol
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxeb.numerics.linalg import matmul
+from jaxeb.numerics.linalg import matmul, projections
 from jaxeb.numerics.loops import map_first
 from jaxeb.posteriors.cubature import Cubature, cubature
 from jaxeb.priors.conjugate import Node, Points
@@ -48,7 +48,8 @@ def _log_density(
     point: Array, inputs: tuple[Regression, Node, Array, Array], smooth: bool
 ) -> Array:
     likelihood, node, shift, effects = inputs
-    pair, move, spread = likelihood.pair, matmul(effects.T, point), node.spread
+    pair, spread = likelihood.pair, node.spread
+    move = projections(effects.T, point, True)  # its gradient is far faster than `matmul`'s
     if smooth and pair.change_needs_spread:
         # A given spread may be 0, where only the less accurate form has derivatives.
         least = jnp.finfo(spread.dtype).eps ** 3

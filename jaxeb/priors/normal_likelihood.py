@@ -1,8 +1,9 @@
 """The marginal likelihood of normal data under a normal prior: weighted least squares."""
 
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import chex
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -88,8 +89,9 @@ class NormalLikelihood(Likelihood):
         root = inverse_cholesky(weighted_gram(self.columns, weights, used) + undetermined)
         coef, residuals = jnp.zeros(size, weights.dtype), self.y
         # With covariates, a second round clears the rounding that huge weights would magnify.
-        for _ in range(min(size, 2)):
+        for last in (False, True)[2 - min(size, 2) :]:
             change = solve(root, projections(self.columns, weights * residuals, used))
+            change = change if last else lax.stop_gradient(change)  # one is exact from any start
             coef, residuals = coef + change, residuals - matmul(self.columns.T, change)
         return _Regression(unit, weights, root, coef, residuals)
 
@@ -119,7 +121,7 @@ class NormalLikelihood(Likelihood):
 
     def integrated(self, spread: Array, peak: tuple[Node, Array] | None) -> tuple[Node, Array]:
         node = self.node(spread, True)
-        return node, self._log_ratio(node, peak[0] if peak else node)
+        return node, _gain(self, node, peak[0] if peak else node)
 
     def _log_ratio(self, node: Node, reference: Node) -> Array:
         # Every term is a difference in its own right, and all those in a sum have one sign.
@@ -147,6 +149,16 @@ class NormalLikelihood(Likelihood):
         fit = self._regress(zero)
         trace = jnp.sum(fit.weights * _one_minus_leverage(fit, self.columns))
         return (self.pearson(zero) - self.residual_df) * fit.unit / jnp.where(trace > 0, trace, 1)
+
+
+_gain = jax.custom_jvp(NormalLikelihood._log_ratio)
+
+
+@_gain.defjvp
+def _gain_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    """The plain value's derivative is as accurate, and half the work. The peak's is left out."""
+    value = lambda likelihood, node: likelihood.value(node.spread, True)
+    return _gain(*primals), jax.jvp(value, primals[:2], tangents[:2])[1]
 
 
 def _one_minus_leverage(fit: _Regression, columns: Array) -> Array:
