@@ -8,6 +8,7 @@ from numpy.testing import assert_allclose
 from scipy import stats
 
 import jaxeb as eb
+from jaxeb.numerics.climb import implicit_maximum
 
 PUMPS = eb.datasets.pumps()
 BUILT_IN = eb.Poisson(PUMPS["failures"], exposure=PUMPS["hours"])
@@ -111,3 +112,9 @@ def test_mixtures_use_the_density_of_a_subclass_of_normal():
     assert_allclose(fit.mean, 3 * (1 / 2) / (1 / 2 + 1 / 5), rtol=1e-6)
     with pytest.raises(ValueError, match="its own `log_density`"):
         eb.fit(Heavy([2.0, 1.0], se=1.0), eb.ScaleMixturePrior())
+
+
+def test_a_maximum_on_a_plateau_has_the_derivatives_of_its_other_coordinates():
+    value = lambda x, a: 1e-7 * x[0] ** 2 - (x[1] - 3 * a) ** 2
+    peak = lambda a: implicit_maximum(value, np.float32([0, 3]), a, np.array([True, True]))
+    assert_allclose(jax.jacrev(peak)(1.0), [0, 3], rtol=1e-5)

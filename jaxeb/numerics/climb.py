@@ -150,4 +150,6 @@ def _implicit_maximum_jvp(
     # Not LAPACK's factor: on jaxlib 0.10, two of its batched calls at once can deadlock.
     rounding = jnp.finfo(x.dtype).eps * jnp.sum(free, dtype=x.dtype)
     root = inverse_cholesky(curvature + rounding * jnp.eye(len(x), dtype=x.dtype))
+    # On a plateau, rounding may leave the curvature of either sign. x does not move along it.
+    root = jnp.where(jnp.isfinite(root), root, 0)
     return x, scale * solve(root, scale * jnp.where(free, push, 0))
