@@ -6,7 +6,8 @@ from jax import Array, lax
 # Up to this size, library calls cost more than the arithmetic.
 _SMALL = 4
 # A CPU adds the terms of a thin product one by one, and so loses digits in a long one.
-_LONGEST_SUM = 2048
+_LONGEST_SUM = 256
+_THIN = 1024  # entries in the product
 
 
 def matmul(a: Array, b: Array) -> Array:
@@ -18,7 +19,7 @@ def matmul(a: Array, b: Array) -> Array:
         # Written as a broadcast and a sum, jaxlib 0.10 compiles this to wrong answers in a batch.
         terms = [a[..., j, None] * b[..., None, j, :] for j in range(length)]
         return sum(terms[1:], terms[0])
-    if length <= 2 * _LONGEST_SUM:
+    if length <= 4 * _LONGEST_SUM or a.shape[-2] * b.shape[-1] > _THIN:
         return jnp.matmul(a, b, precision="highest")
     count, end = length // _LONGEST_SUM, length - length % _LONGEST_SUM
     left = a[..., :end].reshape(*a.shape[:-1], count, _LONGEST_SUM)
