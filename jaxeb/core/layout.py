@@ -112,7 +112,7 @@ def _apply(equation: Any, inputs: list[Any]) -> Sequence[Any]:
 
 
 def _reduce(name: str, terms: Array, axes: Sequence[int]) -> Array:
-    if name == "reduce_sum" and terms.ndim > 2:
+    if name == "reduce_sum" and sum(length > 1 for length in terms.shape) > 2:
         # jaxlib 0.10.2 miscompiles some sums of broadcast products, unless a `where` parts them.
         terms = jnp.where(lax.broadcasted_iota("int32", terms.shape, 0) < len(terms), terms, 0)
     total = getattr(lax, name)(terms, tuple(sorted(terms.ndim - 1 - axis for axis in axes)))
