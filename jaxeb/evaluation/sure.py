@@ -49,7 +49,11 @@ def sure(rule: Callable[[Normal], Any], data: Normal) -> Array:
     estimates = jax.tree_util.Partial(_estimates)
     if closes_over_tracer(_estimates, function, one):  # only arguments can be differentiated
         estimates = without_closure(_estimates, function, one)
-    return over_datasets(_sure, data.shape[:-1], data, shared=(estimates, function))
+    # Small datasets take their units singly, in case a caller's `vmap` brings many more.
+    at_once = max(min(data.shape[-1] // 64, block_elements() // max(data.y.size, 1)), 1)
+    return over_datasets(
+        _sure, data.shape[:-1], data, shared=(estimates, function), fixed=(at_once,)
+    )
 
 
 @jax.jit
@@ -57,7 +61,9 @@ def _estimates(rule: Function, data: Normal) -> Array:
     return estimates_in(rule(data), data)
 
 
-def _sure(data: Normal, estimates: Callable[[Function, Normal], Array], rule: Function) -> Array:
+def _sure(
+    data: Normal, estimates: Callable[[Function, Normal], Array], rule: Function, at_once: int
+) -> Array:
     valid = passes(data.checks())
     observed = data.observed & valid
     harmless = lambda x, value: jnp.where(observed, x, value)
@@ -70,7 +76,6 @@ def _sure(data: Normal, estimates: Callable[[Function, Normal], Array], rule: Fu
         return jnp.sum(jnp.where(units == unit, change((units == unit).astype(data.dtype)), 0))
 
     # Equal groups of units, the last one padded, stay in cache with one compiled body.
-    at_once = max(min(len(units) // 64, block_elements() // len(units)), 1)
     groups = -(-len(units) // at_once)
     padded = jnp.arange(groups * -(-len(units) // groups)).reshape(groups, -1)
     slopes = lax.map(jax.vmap(own_slope), padded).ravel()[: len(units)]
