@@ -5,10 +5,19 @@ from typing import Any
 
 from jax import Array, lax
 
-from jaxeb.core.arrays import ArrayLike, as_float, broadcast, is_traced
+from jaxeb.core.arrays import ArrayLike, is_traced
 from jaxeb.core.checks import probability, require
 from jaxeb.core.functions import without_derivative
-from jaxeb.fitting.deciding import Plan, Summary, finite, ranks_of, signs_of, total_of
+from jaxeb.fitting.deciding import (
+    Plan,
+    Summary,
+    crossable_message,
+    finite,
+    ranks_of,
+    signs_of,
+    threshold_checks,
+    total_of,
+)
 from jaxeb.fitting.result import Fit
 
 _NO_DERIVATIVE = "Ranks move in steps, so their draws have no derivative. Differentiate `mean`."
@@ -28,7 +37,8 @@ def discoveries(fit: Fit, /, *, level: ArrayLike = 0.05, threshold: ArrayLike = 
     Args:
         fit: The result of `fit`.
         level: The largest expected share of wrong signs among the calls.
-        threshold: What θ is compared with: a scalar, or one value per unit.
+        threshold: What θ is compared with: a scalar, or one value per unit. Rates, proportions
+            and variances need one above 0.
 
     Returns:
         Integers of the shape of `fit.mean`: +1 for above, −1 for below, and 0 for no call.
@@ -42,7 +52,7 @@ def discoveries(fit: Fit, /, *, level: ArrayLike = 0.05, threshold: ArrayLike = 
     """
     _require_fit(fit)
     level = fit._cast(probability("level", level))
-    threshold = per_unit(fit, "threshold", threshold)
+    threshold = checked_threshold(fit, threshold)
     fit, threshold, level = lax.stop_gradient((fit, threshold, level))
     return fit._each(signs_of, threshold, shared=(level,))
 
@@ -141,6 +151,17 @@ def _require_fit(fit: Any) -> None:
 
 
 def per_unit(fit: Fit, name: str, values: ArrayLike) -> Array:
-    values = as_float(name, values, fit.data.dtype)
+    values = fit.data.per_unit(name, values)
     require(list, [finite(name, values)])
-    return broadcast(name, values, fit.mean.shape, beside=fit.mean)
+    return values
+
+
+def checked_threshold(fit: Fit, threshold: ArrayLike) -> Array:
+    """Refuse one that θ can't cross, which would have every unit called."""
+    link = fit.data.link
+    if isinstance(threshold, int | float) and not link.lowest < threshold < link.highest:
+        # Known even under `jit`, where the default would otherwise pass unnoticed.
+        raise ValueError(f"`threshold` is {threshold:g}: {crossable_message(fit.data)}")
+    threshold = fit.data.per_unit("threshold", threshold)
+    require(threshold_checks, fit.data, threshold)
+    return threshold

@@ -46,7 +46,7 @@ def test_a_batch_of_nonparametric_fits_has_its_gradient():
 
 
 def test_units_added_to_even_the_cores_shares_change_nothing(monkeypatch):
-    monkeypatch.setattr(threads, "CORES", 7)
+    monkeypatch.setattr(threads, "XLA_THREADS", 7)
     rng, k = np.random.default_rng(0), 601
     y, x, where = rng.normal(0, 2, k), rng.normal(size=k), rng.random(k) < 0.9
     data = eb.Normal(np.where(where, y, np.nan), se=1.0, where=where)
@@ -62,7 +62,7 @@ def test_units_added_to_even_the_cores_shares_change_nothing(monkeypatch):
 
 
 def test_added_units_keep_gradients_finite_with_covariates_far_from_zero(monkeypatch):
-    monkeypatch.setattr(threads, "CORES", 7)
+    monkeypatch.setattr(threads, "XLA_THREADS", 7)
     rng = np.random.default_rng(0)
     years = rng.integers(2000, 2021, 603)
     counts = rng.poisson(5 * np.exp(0.03 * (years - 2010)) * rng.gamma(3, 1 / 3, 603))

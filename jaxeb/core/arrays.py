@@ -1,5 +1,6 @@
 """Turning what users hold into arrays of one float type and the right shape."""
 
+import math
 from typing import Any, TypeAlias
 
 import jax
@@ -14,6 +15,8 @@ from jaxeb.core.frames import to_numpy
 
 ArrayLike: TypeAlias = NumpyLike | Array
 Shape: TypeAlias = tuple[int, ...]
+
+_ALIGNMENT = 64  # bytes
 
 # Compiled functions are dispatched far sooner than plain ones.
 _broadcast_to = jax.jit(jnp.broadcast_to, static_argnums=1)
@@ -43,9 +46,20 @@ def as_float(name: str, value: Any, dtype: np.dtype) -> Array:
         return value if value.dtype == dtype and not _is_weak(value) else value.astype(dtype)
     if isinstance(value, list | tuple) and is_traced(value):
         return jnp.asarray(value, dtype)
-    array = to_numpy(name, value, dtype)
-    # `device_put` spares a copy, but costs 20 µs however small the array.
+    # JAX would share the caller's memory, and a fit must outlive whatever they do with it.
+    given = to_numpy(name, value)
+    array = aligned_empty(given.shape, dtype)
+    with np.errstate(over="ignore"):  # what overflows is reported by the value checks
+        array[...] = given
+    # `device_put` spares a second copy, but costs 20 µs however small the array.
     return jax.device_put(array) if array.size > 2**16 else _placed(array)
+
+
+def aligned_empty(shape: Shape, dtype: np.dtype) -> np.ndarray:
+    """An empty array whose memory JAX can take over without a copy."""
+    size = math.prod(shape) * dtype.itemsize
+    memory = np.empty(size + _ALIGNMENT, np.uint8)
+    return memory[-memory.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(shape)
 
 
 def shape_of(name: str, value: Any) -> Shape:

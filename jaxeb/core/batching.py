@@ -168,8 +168,8 @@ def _scan_blocks(
     block = jax.jit(block)  # traced once, for its shapes and for the loop
     blocks = jax.tree.map(split, arguments)
     shapes = jax.eval_shape(block, jax.tree.map(lambda x: x[0], blocks), shared)
-    empty = jax.tree.map(lambda x: lax.empty((count, *x.shape[1:]), x.dtype), shapes)
-    return lax.scan(write_block, empty, (starts, blocks))[0]
+    empty = lambda x: lax.empty((count, *x.shape[1:]), x.dtype, out_sharding=x.sharding)
+    return lax.scan(write_block, jax.tree.map(empty, shapes), (starts, blocks))[0]
 
 
 def _largest_in(jaxpr: Any) -> int:

@@ -1,6 +1,7 @@
 """Reading pandas and polars objects as numbers, without importing either library."""
 
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -26,34 +27,89 @@ def column_names(value: Any) -> tuple[str, ...] | None:
     return tuple(value.columns) if named else None
 
 
+def require_same_columns(
+    name: str, now: tuple[str, ...] | None, before: tuple[str, ...] | None
+) -> None:
+    """Refuse columns other than those that a prior was learned from, if both have names."""
+    if now and before and now != before:
+        raise ValueError(
+            f"`{name}` has the columns {list(now)}, but the fit had {list(before)}. Give the same "
+            "ones in the same order. A factor needs a column for each level, as before."
+        )
+
+
+class Labels(NamedTuple):
+    """A pandas argument's name, and its labels along one axis."""
+
+    name: str
+    index: Any
+
+
+def aligned_labels(known: Mapping[int, Labels], **arguments: tuple[Any, int]) -> dict[int, Labels]:
+    """Each axis's first labels. Refuse an argument that has the same ones in another order.
+
+    Values are matched by position and pandas users expect them matched by label, so neither
+    reading would be safe.
+
+    Args:
+        known: The labels so far. Axes are counted from that of the units, which is 0.
+        arguments: Each one's value, and which axis is its last.
+    """
+    known = dict(known)
+    for name, (value, last) in arguments.items():
+        for axis, index in (
+            enumerate(value.axes, last + 1 - value.ndim) if _is_pandas(value) else ()
+        ):
+            first = known.setdefault(axis, Labels(name, index))
+            if not index.equals(first.index) and _same_labels(index, first.index):
+                raise ValueError(
+                    f"`{name}` has the labels of `{first.name}` in another order. Values are "
+                    "matched by position, so reorder one with `.loc[...]`, or pass `.to_numpy()`."
+                )
+    return known
+
+
+def _same_labels(one: Any, other: Any) -> bool:
+    alike = len(one) == len(other) and one.nlevels == other.nlevels
+    return alike and one.isin(other).all() and other.isin(one).all()
+
+
 def as_row(value: Any) -> Any:
     """A vector as a table of one row. A row taken from a pandas frame keeps its names."""
     return value.to_frame().T if _is_pandas(value) else [value]
 
 
-def to_numpy(name: str, value: Any, dtype: np.dtype) -> np.ndarray:
-    """`value` as floats, with NaN for what is missing.
+def to_numpy(name: str, value: Any) -> np.ndarray:
+    """`value` as numbers, with NaN for what is missing. It may share the caller's memory.
 
     NumPy alone would read postcodes, categories' labels and timestamps as quantities.
     """
     if _is_frame(value) and len(value.columns):
         pairs = value.items() if _is_pandas(value) else ((x.name, x) for x in value.iter_columns())
-        return np.stack([to_numpy(f"{name}[{key!r}]", x, dtype) for key, x in pairs], axis=-1)
+        return np.stack([to_numpy(f"{name}[{key!r}]", x) for key, x in pairs], axis=-1)
     declared = str(getattr(value, "dtype", "")) if hasattr(value, "to_numpy") else ""
     if declared.lower().startswith(("categor", "enum", "dictionary")):
         raise ValueError(f"`{name}` {_LABELS}")
     try:
-        array = np.asanyarray(value)
+        array = np.asanyarray(_with_masks(value))
         if not (problem := _why_not_numbers(array)):
             if value is None or array.dtype.kind == "c":
                 raise TypeError("it is None or complex")
             if array.dtype == object and _is_pandas(value):
                 array = value.to_numpy(object, na_value=np.nan)
-            with np.errstate(over="ignore"):  # what overflows is reported by the value checks
-                return np.asarray(np.ma.filled(array.astype(dtype, copy=False), np.nan))
+            plain = array.dtype.kind in "biuf" and not np.ma.isMaskedArray(array)
+            return np.asarray(array if plain else np.ma.filled(array.astype(float), np.nan))
     except (TypeError, ValueError) as error:
         raise ValueError(f"`{name}` must be a rectangular array of real numbers: {error}") from None
     raise ValueError(f"`{name}` {problem}")
+
+
+def _with_masks(value: Any) -> Any:
+    """NumPy drops the masks of arrays that are inside a list."""
+    if not isinstance(value, list | tuple) or not value or np.isscalar(value[0]):
+        return value
+    rows = [_with_masks(row) for row in value]
+    return np.ma.stack(rows) if any(map(np.ma.isMaskedArray, rows)) else value
 
 
 def _why_not_numbers(array: np.ndarray) -> str | None:

@@ -1,5 +1,7 @@
 """Users' functions as pytrees, so that compiled code can take them and learn their parameters."""
 
+import inspect
+import operator
 from collections.abc import Callable
 from functools import lru_cache, partial
 from typing import Any, Self
@@ -25,7 +27,7 @@ class Function(Pytree):
         """Wrap the argument `name`, which should look like `example`."""
         if not callable(function):
             raise ValueError(f"`{name}` must be a function, such as `{example}`.")
-        leaves, structure = jax.tree.flatten(function)
+        leaves, structure = jax.tree.flatten(_opened(function))
         numeric = lambda x: isinstance(x, jax.Array | np.ndarray | np.generic | float)
         parameters = [x if numeric(x) else None for x in leaves]
         return cls(parameters, tuple(None if numeric(x) else x for x in leaves), structure)
@@ -35,6 +37,20 @@ class Function(Pytree):
             s if p is None else p for p, s in zip(self.parameters, self.settings, strict=True)
         ]
         return jax.tree.unflatten(self.structure, leaves)(*arguments)
+
+
+def _opened(function: Any) -> Any:
+    """The same callable, with any module that it wraps made part of its pytree.
+
+    Left inside, a module would be compiled in with the parameters that it had at the first call.
+    """
+    if isinstance(function, partial) and not jax.tree_util.all_leaves(
+        [inner := _opened(function.func)]
+    ):
+        return Partial(operator.call, inner, *function.args, **function.keywords)
+    if inspect.ismethod(function) and not jax.tree_util.all_leaves([function.__self__]):
+        return Partial(function.__func__, function.__self__)
+    return function
 
 
 def without_closure(function: Callable[..., Any], *examples: Any) -> Partial:

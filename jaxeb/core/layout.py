@@ -3,7 +3,7 @@
 `vmap` puts datasets first, so a compiled loop's innermost axis is the units, or a regression's
 few columns. That is too short for vector instructions. Here the function is traced once and then
 replayed on arrays whose axes are all reversed. An operation that is not listed below is simply
-wrapped in transposes, so the replay is right for any function.
+wrapped in transposes. Users' rules pass through here, so each listed operation has its own test.
 """
 
 from collections.abc import Callable, Sequence
@@ -85,7 +85,7 @@ def _apply(equation: Any, inputs: list[Any]) -> Sequence[Any]:
         return [_reduce(name, inputs[0], params["axes"])]
     if name == "broadcast_in_dim":
         shape = params["shape"][::-1]
-        axes = sorted(len(shape) - 1 - axis for axis in params["broadcast_dimensions"])
+        axes = [len(shape) - 1 - axis for axis in params["broadcast_dimensions"][::-1]]
         return [lax.broadcast_in_dim(inputs[0], shape, axes)]
     if name == "iota":
         shape = params["shape"][::-1]
@@ -101,20 +101,18 @@ def _apply(equation: Any, inputs: list[Any]) -> Sequence[Any]:
         return _while(inputs, **params)
     if name == "scan":
         return _scan(equation, inputs)
-    if name == "cond":
+    if name == "cond" and not params.get("branches_platforms"):
         return lax.switch(inputs[0], [partial(_replay, b) for b in params["branches"]], inputs[1:])
     if name == "remat2":
         replay = partial(_replay, core.ClosedJaxpr(params["jaxpr"], ()))
-        return jax.checkpoint(replay, prevent_cse=params["prevent_cse"])(inputs)
+        options = {name: params[name] for name in ("prevent_cse", "policy")}
+        return jax.checkpoint(replay, **options)(inputs)
     if name == "custom_jvp_call":
         return _with_custom_derivatives(equation, inputs)
     return _reverse(_bind(primitive, _reverse(inputs), params))
 
 
 def _reduce(name: str, terms: Array, axes: Sequence[int]) -> Array:
-    if name == "reduce_sum" and sum(length > 1 for length in terms.shape) > 2:
-        # jaxlib 0.10.2 miscompiles some sums of broadcast products, unless a `where` parts them.
-        terms = jnp.where(lax.broadcasted_iota("int32", terms.shape, 0) < len(terms), terms, 0)
     total = getattr(lax, name)(terms, tuple(sorted(terms.ndim - 1 - axis for axis in axes)))
     return lax.optimization_barrier(total)  # or a GPU repeats the whole sum for each of its uses
 

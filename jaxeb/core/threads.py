@@ -4,6 +4,7 @@ XLA runs a loop over cache-sized blocks on one core. Chunks of the batch are ind
 host runs the same compiled function on several at once.
 """
 
+import contextlib
 import functools
 import math
 import os
@@ -18,16 +19,32 @@ import numpy as np
 from jax import lax
 from jax.extend import core
 
-from jaxeb.core.arrays import Shape, is_traced
+from jaxeb.core.arrays import Shape, aligned_empty, is_traced
 from jaxeb.numerics.blocks import on_cpu
 
-CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 _FEWEST_ELEMENTS = 2**11
 _LARGEST_CHUNK = 2**19  # elements
 _SHORTEST_SHARED = 2**9
 _ROUND = 256  # datasets
-_ALIGNMENT = 64  # JAX shares memory with a NumPy array that is aligned like this
-_POOL = ThreadPoolExecutor(CORES)  # its threads start on first use
+_SETTINGS = [x for x in vars(jax).values() if isinstance(x, type(jax.enable_x64))]
+
+XLA_THREADS = (
+    len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+)
+"""XLA starts one for each core that the process may run on, whatever its quota."""
+
+
+@functools.cache
+def cores() -> int:
+    """How many cores the process can keep busy, which a container's CPU quota may limit."""
+    import joblib  # slow to import, and small fits never ask
+
+    return joblib.cpu_count()
+
+
+@functools.cache
+def _pool() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(cores())
 
 
 def worth_threads(count: int, arguments: Any, shared: Any) -> bool:
@@ -48,7 +65,7 @@ def even_length(length: int) -> int:
     """
     # Several processes must all trace the same shapes, whatever cores they have.
     shared = length >= _SHORTEST_SHARED and on_cpu() and jax.process_count() == 1
-    return length + -length % CORES if shared else length
+    return length + -length % XLA_THREADS if shared else length
 
 
 def on_all_cores(compile_for: Callable[[Any], Any], batch: Shape, arguments: Any, most: int) -> Any:
@@ -59,8 +76,8 @@ def on_all_cores(compile_for: Callable[[Any], Any], batch: Shape, arguments: Any
     count = math.prod(batch)
     flat = jax.tree.map(lambda x: np.asarray(x).reshape(count, *x.shape[len(batch) :]), arguments)
     elements = jax.tree.leaves(flat)[0].size
-    rounds = math.ceil(elements / _LARGEST_CHUNK / CORES)
-    size = math.ceil(count / min(rounds * CORES, most))
+    rounds = math.ceil(elements / _LARGEST_CHUNK / cores())
+    size = math.ceil(count / min(rounds * cores(), most))
     if size >= 4 * _ROUND:  # such chunks are aligned and split evenly, so nothing is copied
         size = min(math.ceil(size / _ROUND) * _ROUND, count)
     chunk = lambda start: jax.tree.map(lambda x: x[start : start + size], flat)
@@ -88,16 +105,22 @@ def in_order(job: Callable[[Any], Any], items: Iterable[Any], trace: Any) -> Ite
         yield from map(job, items)
         return
     # The caller's settings may be local to its thread.
-    x64, device = jax.config.jax_enable_x64, jax.config.jax_default_device  # type: ignore[attr-defined]
+    settings = [(setting, setting.value) for setting in _SETTINGS]
+    mesh = jax.sharding.get_mesh()
 
     def run(item: Any) -> Any:
-        with jax.enable_x64(x64), jax.default_device(device):
+        with contextlib.ExitStack() as stack:
+            for setting, value in settings:
+                if setting.value != value:
+                    stack.enter_context(setting(value))
+            if not mesh.empty:
+                stack.enter_context(jax.set_mesh(mesh))
             return job(item)
 
     running: deque[Future[Any]] = deque()
     for item in items:
-        running.append(_POOL.submit(run, item))
-        if len(running) > 2 * CORES:
+        running.append(_pool().submit(run, item))
+        if len(running) > 2 * cores():
             yield running.popleft().result()
     while running:
         yield running.popleft().result()
@@ -112,9 +135,3 @@ def _factorises(program: Any) -> bool:
     calls = (call for call in program.eqns if hasattr(lax.linalg, f"{call.primitive.name}_p"))
     own = (math.prod(call.invars[0].aval.shape[:-2]) > 1 for call in calls)
     return any(own) or any(map(_factorises, core.subjaxprs(program)))
-
-
-def aligned_empty(shape: Shape, dtype: np.dtype) -> np.ndarray:
-    size = math.prod(shape) * dtype.itemsize
-    memory = np.empty(size + _ALIGNMENT, np.uint8)
-    return memory[-memory.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(shape)

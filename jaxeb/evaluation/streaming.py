@@ -18,7 +18,7 @@ from tqdm import tqdm
 from jaxeb.core.arrays import is_traced
 from jaxeb.core.batching import CPU_OPTIONS, FEWEST_INNERMOST
 from jaxeb.core.functions import closes_over_tracer
-from jaxeb.core.threads import CORES, in_order
+from jaxeb.core.threads import cores, in_order
 from jaxeb.evaluation.scoring import Experiment
 from jaxeb.evaluation.tally import Tally
 from jaxeb.numerics.blocks import block_elements, largest_array
@@ -44,7 +44,7 @@ def simulate(experiment: Experiment, replicates: int, points: int, mesh: Mesh | 
         starts = np.arange(0, replicates, length, dtype=np.uint32)
         return _all_laps(experiment, starts, stop, size, mesh)
     if mesh is None:  # a short run still needs a lap for each core
-        length = min(length, size * math.ceil(replicates / size / CORES))
+        length = min(length, size * math.ceil(replicates / size / cores()))
     return _from_host(experiment, replicates, length, size, mesh)
 
 

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxeb.fitting.methods import Estimate
-from jaxeb.numerics.loops import read_row
+from jaxeb.numerics.loops import batch_max, read_row
 from jaxeb.posteriors.base import Component, Distribution
 from jaxeb.posteriors.mixture import Family, Mixture, draw_index, weighted_mean
-from jaxeb.priors.conjugate import Node
+from jaxeb.priors.conjugate import Node, Posteriors
 
 
 class _WithPoints(Family):
@@ -39,7 +39,8 @@ def _mixture(estimate: Estimate, family: Family, observed: Array) -> Mixture:
     # A noisy unit's variance grows with the spread, and an unobserved one's without limit.
     reach = lax.stop_gradient(nodes.spread / jnp.where(peak.spread > 0, peak.spread, 1))
     family = family if nodes.points is None else _WithPoints(family)
-    return Mixture(family, nodes, weights, reach, observed | finite_variance)
+    others = estimate.reference_weights()
+    return Mixture(family, nodes, weights, reach, observed | finite_variance, others, observed)
 
 
 def mix(estimate: Estimate, family: Family, observed: Array) -> Distribution:
@@ -59,11 +60,22 @@ def expectation(
     return mixture.expect(function, least=jnp.finfo(mixture.weights.dtype).eps / 16)
 
 
-def draw_node(key: Array, estimate: Estimate) -> Node:
-    """One draw of the hyperparameters."""
+def draw(key: Array, estimate: Estimate, family: Posteriors, observed: Array) -> Array:
+    """One joint draw of the units' θ."""
+    node_key, key = jax.random.split(key)
     if estimate.nodes is None or estimate.weights is None:
-        return estimate.peak
-    node = read_row(estimate.nodes, draw_index(key, estimate.weights))
+        return family.sample(key, estimate.peak)
+    nodes, others = estimate.nodes, estimate.reference_weights()
+    seen = family.sample(key, _draw_node(node_key, nodes, estimate.weights))
+    if others is None:
+        return seen
+    # With the same keys, the unseen units share the errors that the observed ones have.
+    unseen = lambda: family.sample(key, _draw_node(node_key, nodes, others))
+    return jnp.where(observed, seen, lax.cond(batch_max(~observed.all()), unseen, lambda: seen))
+
+
+def _draw_node(key: Array, nodes: Node, weights: Array) -> Node:
+    node = read_row(nodes, draw_index(key, weights))
     if node.points is None:
         return node
     node, points, weights = node.parts()

@@ -2,12 +2,11 @@
 
 from functools import partial
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxeb.core.status import Status
-from jaxeb.fitting.averaging import draw_node, expectation, mix
+from jaxeb.fitting.averaging import draw, expectation, mix
 from jaxeb.fitting.custom import learn_by_quadrature
 from jaxeb.fitting.hyperparameters import coefficient_limits, spread_limits
 from jaxeb.fitting.learned import Intervals, Learned, Options, learn
@@ -67,9 +66,8 @@ class LearnedConjugate(Learned):
         return self.model.log_marginal(units, self.estimate.peak)
 
     def sample(self, key: Array, units: Units) -> Array:
-        node_key, key = jax.random.split(key)
         family = self.model.posteriors(units, self.estimate.peak)
-        return family.sample(key, draw_node(node_key, self.estimate))
+        return draw(key, self.estimate, family, units.data.observed)
 
     def hyperparameters(self, training: Units, tail: Array) -> Intervals:
         likelihood = self.prior.likelihood(training)

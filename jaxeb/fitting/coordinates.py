@@ -6,9 +6,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxeb.core.pytree import Pytree, static
+from jaxeb.numerics.linalg import average
 from jaxeb.posteriors.links import LINKS, Link
 from jaxeb.priors.base import Prior
-from jaxeb.priors.pairs import average
 from jaxeb.priors.regression import Units
 
 

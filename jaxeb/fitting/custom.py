@@ -18,7 +18,7 @@ from jaxeb.fitting.learned import Intervals, Learned, Options, learn
 from jaxeb.numerics.blocks import one_at_a_time
 from jaxeb.numerics.climb import climb, implicit_maximum
 from jaxeb.numerics.linalg import diagonal, inverse_cholesky, matmul
-from jaxeb.numerics.loops import select
+from jaxeb.numerics.loops import batch_max, select
 from jaxeb.numerics.special import safe_sqrt
 from jaxeb.posteriors.base import Distribution
 from jaxeb.posteriors.cubature import cubature
@@ -184,8 +184,22 @@ def _with_points(learned: "LearnedByQuadrature", objective: _Objective) -> "Lear
     logs = (
         objective.count * lax.map(jax.checkpoint(lambda x: _value(x, objective)), points) + volumes
     )
-    weights = jax.nn.softmax(jnp.where(jnp.isnan(logs), -jnp.inf, logs))
-    return learned._replace(root=root, points=points, weights=weights)
+    learned = learned._replace(root=root, points=points, weights=_normalised(logs))
+    prior, data = objective.coordinates.prior, objective.integrator.units.data
+    if (
+        objective.hyperprior is not None
+        or not isinstance(prior, ConjugatePrior)
+        or prior.spread is not None
+    ):
+        return learned
+    spreads = jax.vmap(lambda x: objective.coordinates.filled(x).given[prior.spread_name])(points)
+    noise = lax.stop_gradient(data).rough()[1] ** 2
+    logs += jax.vmap(lambda x: prior.simple_reference_ratio(x, noise, data.observed))(spreads)
+    return learned._replace(reference_weights=_normalised(logs))
+
+
+def _normalised(logs: Array) -> Array:
+    return jax.nn.softmax(jnp.where(jnp.isnan(logs), -jnp.inf, logs))
 
 
 class _Posteriors(Family):
@@ -217,6 +231,7 @@ class LearnedByQuadrature(Learned):
 
     Attributes:
         free: Which coordinates of `x` are not held at a bound.
+        reference_weights: The points' weights for unseen units, under the default hyperprior.
     """
 
     coordinates: Coordinates
@@ -226,17 +241,21 @@ class LearnedByQuadrature(Learned):
     root: Array | None = None
     points: Array | None = None
     weights: Array | None = None
+    reference_weights: Array | None = None
 
     values_per_draw: ClassVar[int] = POINTS_PER_UNIT
 
     def _family(self, units: Units) -> _Posteriors:
         return _Posteriors(self.coordinates, Integrator.of(units, self.level))
 
-    def _mix(self, family: Any) -> Mixture:
+    def _mix(self, family: Any, observed: Array) -> Mixture:
         assert self.weights is not None
-        weights = jnp.where(self.weights > 1e-6, self.weights, 0)
-        points = jnp.where(weights[:, None] > 0, self.points, self.x)  # type: ignore[arg-type]
-        return Mixture(family, points, weights, jnp.ones_like(weights), jnp.array(True))
+        heavy = lambda weights: jnp.where(weights > 1e-6, weights, 0)
+        weights, others = jax.tree.map(heavy, (self.weights, self.reference_weights))
+        used = weights > 0 if others is None else weights + others > 0
+        points = jnp.where(used[:, None], self.points, self.x)  # type: ignore[arg-type]
+        reach = jnp.ones_like(weights)
+        return Mixture(family, points, weights, reach, jnp.array(True), others, observed)
 
     def centre(self, units: Units) -> Array:
         centre = self._family(units).integrator.centre(self.coordinates.filled(self.x))
@@ -249,8 +268,8 @@ class LearnedByQuadrature(Learned):
         sd = safe_sqrt(variance)
         if self.weights is not None:
             anchor = lax.stop_gradient(mean)
-            excess, sd = self._mix(_Moments(family, anchor)).mean_and_sd()
-            linked, mean = self._mix(family), anchor + excess
+            excess, sd = self._mix(_Moments(family, anchor), units.data.observed).mean_and_sd()
+            linked, mean = self._mix(family, units.data.observed), anchor + excess
         return Unlinked(
             linked,
             jnp.where(finite, mean, self.centre(units)),
@@ -266,8 +285,17 @@ class LearnedByQuadrature(Learned):
 
     def sample(self, key: Array, units: Units) -> Array:
         choice, key = jax.random.split(key)
-        x = self.x if self.weights is None else self.points[draw_index(choice, self.weights)]  # type: ignore[index]
-        return units.data.link.inverse(self._family(units).at(x).sample(key))
+        family, observed = self._family(units), units.data.observed
+
+        def draw(weights: Array | None) -> Array:
+            x = self.x if weights is None else self.points[draw_index(choice, weights)]  # type: ignore[index]
+            return units.data.link.inverse(family.at(x).sample(key))
+
+        seen = draw(self.weights)
+        if self.reference_weights is None:
+            return seen
+        unseen = lambda: draw(self.reference_weights)
+        return jnp.where(observed, seen, lax.cond(batch_max(~observed.all()), unseen, lambda: seen))
 
     def hyperparameters(self, training: Units, tail: Array) -> Intervals:
         """Wald limits, on the scale of each field's link."""

@@ -17,10 +17,12 @@ from jaxeb.fitting.summaries import Dataset
 from jaxeb.numerics.blocks import block_elements
 from jaxeb.numerics.order import below_and_equal, keep_smallest, largest_passing
 from jaxeb.numerics.special import safe_sqrt
+from jaxeb.observations.base import Observation
 from jaxeb.observations.sample_variance import SampleVariance
 from jaxeb.priors.regression import Units
 
 MAX_DRAWS = 10**6
+_TRIMMED = 0.001  # of the draws on each side, where they have no finite variance
 _RESOLUTION = 0.02  # of a rank's standard deviation
 
 
@@ -36,6 +38,26 @@ class Summary(NamedTuple):
 def finite(name: str, values: Array) -> Check:
     """Require that a per-unit argument is finite."""
     return Check(name, jnp.isfinite(values), "it must be finite.", values)
+
+
+def crossable_message(data: Observation) -> str:
+    """What a threshold for these data must be."""
+    if data.link.lowest == -math.inf:
+        return "it must be finite."
+    return (
+        f"θ for {type(data).__name__} data lies between 0 and {data.link.highest:g}, so every unit "
+        "would be called. Give a `threshold` inside that range, such as the overall rate."
+    )
+
+
+def threshold_checks(data: Observation, threshold: Array) -> list[Check]:
+    """Require that an observed unit's θ could lie on either side of its threshold."""
+    inside = (threshold > data.link.lowest) & (threshold < data.link.highest)
+    ok = inside | ~data.per_theta(data.observed)
+    return [
+        finite("threshold", threshold),
+        Check("threshold", ok, crossable_message(data), threshold),
+    ]
 
 
 class Plan(NamedTuple):
@@ -93,7 +115,9 @@ def signs_of(dataset: Dataset, threshold: Array, level: Array) -> Array:
     if isinstance(dataset.learned, LearnedMixture):
         wrong = dataset.learned.allowing_for_nulls(wrong, threshold, dataset._clean)
     at_most, at_least = wrong
-    usable = _observed(dataset) & passes([finite("threshold", threshold)]) & (level > 0)
+    usable = (
+        _observed(dataset) & passes(threshold_checks(dataset.units.data, threshold)) & (level > 0)
+    )
     risk = jnp.where(usable, jnp.minimum(at_most, at_least), 1)
 
     def called(risk: Array) -> Array:
@@ -153,7 +177,7 @@ def total_of(
     """The weighted sum of `mean`, and the draws' errors around it."""
     valid = dataset.valid & passes([finite("weights", weights)]) & (tail > 0)
     weights, mean = (jnp.where(valid, x, 0) for x in (weights, mean))
-    size = lax.stop_gradient(jnp.max(jnp.abs(weights) * jnp.where(sd < jnp.inf, sd, 0), axis=0))
+    size = lax.stop_gradient(jnp.max(jnp.abs(weights * jnp.where(sd < jnp.inf, sd, mean)), axis=0))
     size = jnp.where(size > 0, size, 1)
 
     prior_key, draw_key = jax.random.split(key)
@@ -169,10 +193,14 @@ def total_of(
     errors = errors.reshape(-1, *size.shape)[: plan.draws]
     estimate = jnp.sum(weights * mean, axis=0)
     place = jnp.clip(((plan.draws + 1) * jnp.where(valid, tail, 0.5) - 1) / (plan.draws - 1), 0, 1)
-    lower, upper = estimate + size * jnp.quantile(errors, jnp.stack([place, 1 - place]), axis=0)
+    places = jnp.stack([place, 1 - place, _TRIMMED, 1 - _TRIMMED]).astype(errors.dtype)
+    quantiles = jnp.quantile(errors, places, axis=0)
+    lower, upper = estimate + size * quantiles[:2]
+    # An unseen rate's variance is infinite only through spreads that are all but ruled out.
+    heavy = jnp.any((weights != 0) & (sd == jnp.inf), axis=0)
+    errors = jnp.where(heavy, jnp.clip(errors, *quantiles[2:]), errors)
     if isinstance(dataset.units.data, SampleVariance):
         estimate += size * jnp.mean(errors, axis=0)
-
     # A unit with no posterior may be anywhere in θ's range.
     data, counts = dataset.units.data, weights != 0
     lost = counts & ~data.per_theta(
@@ -183,7 +211,7 @@ def total_of(
     spread = size * safe_sqrt(jnp.var(errors, axis=0, ddof=1))
     result = (
         estimate,
-        jnp.where(jnp.any(counts & (sd == jnp.inf), axis=0), jnp.inf, spread),
+        jnp.where(jnp.any(lost, axis=0), jnp.inf, spread),
         lower + jnp.sum(jnp.min(ends, axis=0), axis=0),
         upper + jnp.sum(jnp.max(ends, axis=0), axis=0),
     )

@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array
-from jax.tree_util import Partial
 
 from jaxeb.core.arrays import ArrayLike, is_traced
 from jaxeb.core.batching import over_datasets
 from jaxeb.core.checks import first_index, passes, require
+from jaxeb.core.functions import Function
 from jaxeb.core.sharding import gathered
 from jaxeb.core.status import Status
 from jaxeb.fitting.hyperpriors import Hyperprior
@@ -106,6 +106,7 @@ def fit_quietly(
     mean, sd, status, filled, learned = over_datasets(
         _fit_one, units.data.shape[:-1], *own, shared=(hyperprior,), fixed=(method, optimizer)
     )
+    filled = filled._replace(_columns=units.columns or prior._columns)
     return Fit(mean, sd, status, filled, method, learned, units)
 
 
@@ -125,16 +126,21 @@ def settled(
     if prior.estimates_anything(units):
         units.data.require_several_units()
     if hyperprior is not None:
-        if not callable(hyperprior):
-            raise ValueError("`hyperprior` must be a function, such as `eb.half_normal(0.5)`.")
+        hyperprior = Function.of("hyperprior", hyperprior, "eb.half_normal(0.5)")
         if method not in ("bayes", "adm"):
             raise ValueError(f'`hyperprior` has no effect under {method!r}. Use method="bayes".')
         if isinstance(prior, ConjugatePrior) and prior.spread is not None:
             raise ValueError(f"`hyperprior` has no effect when `{prior.spread_name}` is given.")
-    if optimizer is not None and not isinstance(optimizer, optax.GradientTransformation):
-        raise ValueError("`optimizer` must be an optax optimizer, such as `optax.lbfgs()`.")
-    if hyperprior is not None and not isinstance(hyperprior, Partial):
-        hyperprior = Partial(hyperprior)
+    if optimizer is not None:
+        if not isinstance(optimizer, optax.GradientTransformation):
+            raise ValueError("`optimizer` must be an optax optimizer, such as `optax.lbfgs()`.")
+        if not (
+            prior.estimates_anything(units) if by_quadrature else prior.searches(units, method)
+        ):
+            raise ValueError(
+                f"`optimizer` would have no effect: under {method!r}, what this "
+                f"{type(prior).__name__} leaves to estimate has its own solver. Leave it out."
+            )
     return method, hyperprior
 
 
@@ -148,9 +154,11 @@ def _fit_one(
 ) -> tuple[Array, Array, Array, Prior, Learned]:
     chex.assert_rank(units.data.observed, 1)
     valid = passes(all_checks(units, prior))
-    for parameter in jax.tree.leaves(hyperprior):
+    is_float = lambda x: jnp.issubdtype(x.dtype, jnp.floating)
+    for parameter in filter(is_float, jax.tree.leaves(hyperprior)):
         valid &= ~jnp.isnan(parameter).any()
-    hyperprior = jax.tree.map(lambda x: jnp.where(jnp.isnan(x), 1, x), hyperprior)
+    without_nan = lambda x: jnp.where(jnp.isnan(x), 1, x) if is_float(x) else x
+    hyperprior = jax.tree.map(without_nan, hyperprior)
     options = Options(hyperprior, optimizer, units.data.shape[-1])
     cleaned = prior.cleaned(valid), units.evened().cleaned(valid)
     learned, filled, status = learn(*cleaned, method, options)

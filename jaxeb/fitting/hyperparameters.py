@@ -53,7 +53,7 @@ def coefficient_limits(
     family = _Coefficients(model.design, peak, unit)
     near = family.at(peak).mean_and_sd()
     sides = jnp.array([-1, 1], tail.dtype)
-    distribution = mix(estimate, family, observed=jnp.array(True))
+    distribution = mix(estimate, family, observed=jnp.array(False))
     margins = lax.map(lambda side: distribution.quantile(tail, side, near), sides)
     known = pooled
     if likelihood.has_pivot:

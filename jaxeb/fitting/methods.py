@@ -33,6 +33,15 @@ class Estimate(NamedTuple):
     weights: Array | None = None
     finite_variance: Array | None = None
 
+    def reference_weights(self) -> Array | None:
+        """The nodes' weights for coefficients and unseen units, if they differ from `weights`."""
+        if self.nodes is None or self.weights is None or self.nodes.log_reference_ratio is None:
+            return None
+        logs, used = self.nodes.log_reference_ratio, self.weights > 0
+        top = lax.stop_gradient(jnp.max(jnp.where(used, logs + jnp.log(self.weights), -jnp.inf)))
+        weights = self.weights * jnp.exp(jnp.where(used, jnp.minimum(logs - top, 80), 0))
+        return weights / jnp.sum(weights)
+
 
 def _status(spread: Array, too_few: Array, converged: Array | bool) -> Array:
     return status_of(too_few, converged & jnp.isfinite(spread), spread == 0)
@@ -132,7 +141,9 @@ def _bayes(likelihood: Likelihood, options: Options) -> Estimate:
     peak = _plug_in(posterior.likelihood, posterior.spread(x), too_few, True, True).peak
     nodes, weights, covered = quadrature.integrate(posterior, peaks, peak, capacity, too_few)
     status = _status(posterior.spread(x), too_few, peaks.best.converged & covered)
-    spread_has_mean = posterior.bounded | (posterior.tail_slope() < -1 - _SLOPE_ROUNDING)
+    # The reference prior has one power of the spread less than a flat one.
+    slope = posterior.tail_slope() - (options.hyperprior is None)
+    spread_has_mean = posterior.bounded | (slope < -1 - _SLOPE_ROUNDING)
     return Estimate(status, peak, nodes, weights, likelihood.finite_variance(spread_has_mean, None))
 
 

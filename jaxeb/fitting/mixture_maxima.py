@@ -55,11 +55,6 @@ def _weights(prior: Any, objective: Objective, start: Array | None = None) -> tu
 
 @find_peak.register
 def _free_weights(prior: FreeWeights, objective: Objective, optimizer: Optimizer) -> Peak:
-    if optimizer is not None:
-        raise ValueError(
-            f"A {type(prior).__name__} has its own solver, which stops on a proven gap. "
-            "Leave `optimizer` out."
-        )
     if "mean" in prior.unknown:
         return _mean_and_weights(prior, objective)
     weights, converged = _weights(prior, objective)

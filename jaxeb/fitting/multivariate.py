@@ -12,7 +12,7 @@ from jaxeb.fitting.covariance_search import peak
 from jaxeb.fitting.learned import Intervals, Learned, Options, learn
 from jaxeb.fitting.methods import with_known_spread
 from jaxeb.numerics.factors import Covariance, gram, product, transform
-from jaxeb.numerics.linalg import diagonal
+from jaxeb.numerics.linalg import average, diagonal
 from jaxeb.numerics.special import safe_sqrt
 from jaxeb.observations.multivariate_normal import (
     MultivariateNormal,
@@ -25,6 +25,8 @@ from jaxeb.posteriors.normal import Gaussian
 from jaxeb.priors.multivariate_normal import Conditional, Marginal, MultivariateNormalPrior
 from jaxeb.priors.normal import NormalPrior
 from jaxeb.priors.regression import Units
+
+_MISSING = 1e3  # times the variance of the precise units, the prior's included
 
 
 @learn.register
@@ -77,6 +79,13 @@ def _most_precise(data: MultivariateNormal) -> Array:
     """The most precise unit's estimate. Measured from there, the units keep their digits."""
     sizes = jnp.sum(jnp.log(diagonal(data.cov)), axis=-1)
     return lax.stop_gradient(data.y[jnp.argmin(jnp.where(data.observed, sizes, jnp.inf))])
+
+
+def _present(variances: Array, observed: Array) -> Array:
+    """Which units hold one coordinate. A missing one has a huge variance and a made-up value."""
+    few = min(3, len(variances))  # one or two very precise units don't set the scale
+    precise = -lax.top_k(-jnp.where(observed, variances, jnp.inf), few)[0][-1]
+    return observed & (variances <= _MISSING * precise)
 
 
 class LearnedMultivariate(Learned):
@@ -160,14 +169,15 @@ class LearnedMultivariate(Learned):
 
     def hyperparameters(self, training: Units, tail: Array) -> Intervals:
         data, mean, cov = _vectors(training), self.origin + self.shift, self.between.matrix
-        total = jnp.log(diagonal(data.cov) + diagonal(cov))
-        weights = data.observed[:, None] / jnp.maximum(jnp.sum(data.observed, dtype=data.dtype), 1)
-        unit = jnp.exp(jnp.sum(weights * total, axis=0) / 2)
+        total = diagonal(data.cov) + diagonal(cov)
+        present = jax.vmap(_present, (1, None))(total, data.observed)
+        unit = jnp.exp(jax.vmap(average)(jnp.log(total).T, present) / 2)
         # In these units: sums of two coordinates above the diagonal, and differences below it.
         identity = jnp.eye(len(mean), dtype=mean.dtype)
         signs = 2 * jnp.triu(jnp.ones_like(identity)) - 1
         contrasts = (identity[:, None] + signs[..., None] * identity) / (2 * unit)
-        scalar = jax.vmap(jax.vmap(lambda c: self._along(data, c, tail)))(contrasts)
+        along = lambda contrast, used: self._along(data.only(used), contrast, tail)
+        scalar = jax.vmap(jax.vmap(along))(contrasts, present[:, None] & present)
 
         intervals = {}
         if self.mean_root is not None:

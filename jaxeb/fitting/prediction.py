@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxeb.core.arrays import ArrayLike, shape_of
-from jaxeb.core.frames import as_row, column_names
+from jaxeb.core.frames import as_row, column_names, require_same_columns
 from jaxeb.observations.base import Observation
 from jaxeb.priors.regression import Units
 
@@ -46,7 +46,10 @@ def new_units(
         raise ValueError(
             f"`data` has {data.raw.shape[-1]} coordinates but the fit had {old.data.raw.shape[-1]}."
         )
-    units = Units.of(jax.tree.map(lambda x: x.astype(dtype), data), covariates, offset)
+    require_same_columns("y", data._columns, old.data._columns)
+    converted = jax.tree.map(lambda x: x.astype(dtype), data)
+    converted = converted._replace(_labels=data._labels, _columns=old.data._columns)
+    units = Units.of(converted, covariates, offset)
     return units._replace(names=old.names)
 
 
@@ -56,12 +59,7 @@ def _like_the_fitted(covariates: Any, old: Units) -> ArrayLike:
     shape, width = shape_of("covariates", covariates), old.covariates.shape[-1]
     if width > 1 and shape == (width,):
         covariates, shape = as_row(covariates), (1, width)
-    names = column_names(covariates)
-    if names and old.names and names != old.names:
-        raise ValueError(
-            f"`covariates` has the columns {list(names)}, but the fit had {list(old.names)}. Give "
-            "the same ones in the same order. A factor needs a column for each level, as before."
-        )
+    require_same_columns("covariates", column_names(covariates), old.names)
     if (columns := shape[-1] if len(shape) > 1 else 1) != width:
         raise ValueError(
             f"`covariates` has {columns} columns but the fit had {width}. "

@@ -108,6 +108,8 @@ def _evaluate(posterior: SpreadPosterior, peak: tuple[Array, Node], x: Array) ->
     # Outside the working range, the density is a power of the spread.
     odds += (x - inside) * jnp.where(x > inside, posterior.tail_slope(), posterior.head_slope())
     node, gain = posterior.likelihood.integrated(posterior.spread(inside), (peak[1], odds))
+    if posterior.hyperprior is None:
+        node = node._replace(log_reference_ratio=posterior.likelihood.log_reference_ratio(node))
     return node, jnp.where(alive, odds + gain, -jnp.inf)
 
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxeb.core.arrays import ArrayLike, as_float, broadcast, is_traced
+from jaxeb.core.arrays import ArrayLike, is_traced
 from jaxeb.core.batching import over_datasets
 from jaxeb.core.checks import passes, probability, require, require_key, whole_number
 from jaxeb.core.sharding import gathered
@@ -156,7 +156,7 @@ class Fit(FitState):
         return self._cast((1 - probability("level", level)) / 2)
 
     def _threshold(self, x: ArrayLike) -> Array:
-        return broadcast("x", as_float("x", x, self.data.dtype), self.mean.shape)
+        return self.data.per_unit("x", x)
 
 
 def _member(

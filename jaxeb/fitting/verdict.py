@@ -45,7 +45,8 @@ def residuals_of(fit: FitState) -> Residuals | None:
     if fit.data.event_ndim or not has_prior(fit) or not np.asarray(fit.data.instructive).any():
         return None
     estimated = _fields(fit)[0] if fit._training is None else []
-    return Residuals.of(fit._units, fit.prior, estimated)
+    units = fit._units._replace(data=fit.data.without_rounding(fit._units.offset))
+    return Residuals.of(units, fit.prior, estimated)
 
 
 def is_testable(fit: FitState) -> bool:

@@ -13,14 +13,14 @@ import numpy as np
 from jax import Array
 
 from jaxeb.core.arrays import ArrayLike
-from jaxeb.decisions import Summary, discoveries, per_unit, ranks, total
+from jaxeb.decisions import Summary, checked_threshold, discoveries, per_unit, ranks, total
 from jaxeb.groups.result import GroupedFit
 
 
 @discoveries.register(GroupedFit)
-def _discoveries(fit: GroupedFit, *, threshold: ArrayLike = 0.0, **options: Any) -> Any:
+def _discoveries(fit: Any, *, threshold: ArrayLike = 0.0, **options: Any) -> Any:
     each = lambda tile, own: discoveries(tile, threshold=own, **options)
-    return fit._per_row(each, _finite_tiles(fit, "threshold", threshold))
+    return fit._per_row(each, fit._tiled("threshold", checked_threshold(fit, threshold)))
 
 
 @ranks.register(GroupedFit)

@@ -78,6 +78,8 @@ def fit_groups(
         )
     require_rows(data)
     rows, grouping = Units.of(data, covariates, offset), group_rows(groups, data.shape[0])
+    data.require_aligned(covariates=covariates, offset=offset, groups=groups)
+    prior.require_columns_of(rows)
     per_group = _fields_per_group(prior, len(grouping.labels))
     layout = Layout(grouping, plan(grouping, np.arange(len(grouping.labels))))
     table = layout.arranged(rows)

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 from tqdm import tqdm
 
-from jaxeb.core.threads import aligned_empty
+from jaxeb.core.arrays import aligned_empty
 from jaxeb.groups.labels import Grouping
 from jaxeb.priors.regression import Units
 

@@ -125,7 +125,8 @@ class GroupedFit(Mapping[Any, Fit]):
     @cached_property
     def prior(self) -> Prior:
         """The prior with every field filled in, along a first axis of groups."""
-        return self._layout.to_groups([fit.prior for fit in self._fits])
+        priors = self._layout.to_groups([fit.prior for fit in self._fits])
+        return priors._replace(_columns=self._rows.columns)
 
     @property
     def log_marginal(self) -> np.ndarray:
@@ -168,6 +169,7 @@ class GroupedFit(Mapping[Any, Fit]):
                 raise ValueError("`predict` needs `groups`: a label for each row of `data`.")
         rows = new_units(self._rows, data, covariates, offset)
         require(Units.checks, rows)
+        rows.data.require_aligned(covariates=covariates, offset=offset, groups=groups)
         groups = self.labels if groups is None else groups
         alike = data is None and rows.data.shape == (1,)
         grouping = group_rows(groups, None if alike else rows.data.shape[0])
@@ -210,7 +212,9 @@ class GroupedFit(Mapping[Any, Fit]):
         rows = layout.grouping.rows([group])
         mean, sd = pick((fit.mean, fit.sd), slice(len(rows)))
         fit = jax.device_put(fit._replace(mean=mean, sd=sd, _units=pick(self._rows, rows)))
-        return fit._replace(_units=fit._units._replace(names=self._rows.names))
+        data = fit.data._replace(_columns=self.data._columns)
+        units = fit._units._replace(data=data, names=self._rows.names)
+        return fit._replace(_units=units, prior=fit.prior._replace(_columns=units.columns))
 
     def __contains__(self, label: Any) -> bool:
         return self._index.find(label) is not None
@@ -252,6 +256,7 @@ class GroupedFit(Mapping[Any, Fit]):
 
     def _tiled(self, name: str, values: ArrayLike) -> Iterable[np.ndarray]:
         """Values that broadcast to the rows, as tiles with 0 in the padding."""
+        self.data.require_aligned(**{name: values})
         given, shape = as_float(name, values, self.data.dtype), self.mean.shape
         if given.ndim:  # a scalar is spread on the host, which compiles nothing
             given = broadcast(name, given, shape, "Give a scalar, or one value per row.")

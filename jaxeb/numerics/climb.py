@@ -119,9 +119,11 @@ def follow(
         promised = -jnp.sum(newton * gradient)
         arrived = jnp.abs(promised) < eps**1.4
         moved = jnp.clip(optax.apply_updates(x, update), *bounds)
-        stalled = jnp.all(moved == x) | jnp.isnan(promised)
-        converged = arrived | ((stalled | (count == steps - 1)) & (jnp.abs(promised) < 16 * eps))
-        return moved, converged, converged | stalled, optimizer_state, count + 1
+        still = jnp.all(moved == x)
+        converged = arrived | ((still | (count == steps - 1)) & (jnp.abs(promised) < 16 * eps))
+        # An optimiser that stands still may be waiting for its schedule to begin.
+        done = converged | (still & own) | jnp.isnan(promised)
+        return moved, converged, done, optimizer_state, count + 1
 
     state = (start, jnp.asarray(skip), jnp.asarray(skip), optimizer.init(start), 0)
     return remembered(lax.while_loop(lambda s: ~s[2] & (s[4] < steps), ascend, state)[:2])

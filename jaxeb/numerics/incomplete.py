@@ -67,11 +67,25 @@ def tail_and_density(
     z: Array, a: Array, b: Array | None, side: Array | int
 ) -> tuple[Array, Array, Array]:
     """The probability below (`side` −1) or above (+1) z, the density, and the density's slope."""
+    outward, log_height, ratio, slope = _outer_tail(z, a, b)
+    density = jnp.exp(log_height)
+    tail = density * ratio
+    return jnp.where(outward == side, tail, 1 - tail), density, density * slope
+
+
+def log_tail(z: Array, a: Array, b: Array | None, side: int) -> Array:
+    """The logarithm of that probability, accurate where it would underflow."""
+    outward, log_height, ratio, _ = _outer_tail(z, a, b)
+    outer = log_height + jnp.log(ratio)
+    return jnp.where(outward == side, outer, jnp.log1p(-jnp.exp(outer)))
+
+
+def _outer_tail(z: Array, a: Array, b: Array | None) -> tuple[Array, Array, Array, Array]:
+    """The side away from the mode; the log density; the tail over the density; the log's slope."""
     z, a = jnp.broadcast_arrays(z, a)
     b = b if b is None else jnp.broadcast_to(b, z.shape)
     kernel, log_x, log_rest = _logs(z, a, b)
     height = _log_height(a, b)
-    density = jnp.exp(kernel + height)
     x_ratio, rest_ratio = jnp.exp(jnp.minimum(log_x, 30)), jnp.exp(log_rest)
     inverse_b, inverse_sum = (0.0, 0.0) if b is None else (1 / b, 1 / (a + b))
 
@@ -97,9 +111,8 @@ def tail_and_density(
 
     ratio = jnp.where(below, x_ratio, rest_ratio)
     shifted = ratio * (inverse + (1 + inverse_sum) * ratio * integral)
-    tail = density * (inverse + shifted / (1 + inverse))
     slope = -a * expm1(jnp.minimum(log_x, 30))
-    return jnp.where(outward == side, tail, 1 - tail), density, density * slope
+    return outward, kernel + height, inverse + shifted / (1 + inverse), slope
 
 
 class _Integrand(NamedTuple):

@@ -16,7 +16,7 @@ def matmul(a: Array, b: Array) -> Array:
         return matmul(a, b[:, None])[..., 0]
     length = a.shape[-1]
     if 0 < length <= _SMALL:
-        # Written as a broadcast and a sum, jaxlib 0.10 compiles this to wrong answers in a batch.
+        # Written out, the terms fuse with their neighbours. A sum would be a kernel of its own.
         terms = [a[..., j, None] * b[..., None, j, :] for j in range(length)]
         return sum(terms[1:], terms[0])
     if length <= 4 * _LONGEST_SUM or a.shape[-2] * b.shape[-1] > _THIN:
@@ -31,8 +31,7 @@ def matmul(a: Array, b: Array) -> Array:
 def inner_products(rows: Array, others: Array) -> Array:
     """The inner product of each row with each row of `others`."""
     if 0 < len(rows) <= _SMALL:
-        # Row by row: jaxlib 0.10 miscompiles some batched sums over a product of two broadcasts.
-        return jnp.stack([jnp.sum(row * others, axis=-1) for row in rows])
+        return projections(others, rows[:, None], True)
     return matmul(rows, others.T)
 
 
@@ -112,3 +111,9 @@ def solve(root: Array, vector: Array) -> Array:
 def log_diagonal(root: Array) -> Array:
     """The log determinant of a triangular matrix."""
     return jnp.sum(jnp.log(diagonal(root)))
+
+
+def average(values: Array, used: Array) -> Array:
+    """The mean over the `used` places of the last axis, or 0 if there are none."""
+    count = jnp.sum(used, dtype=values.dtype)
+    return jnp.sum(jnp.where(used, values, 0), axis=-1) / jnp.maximum(count, 1)

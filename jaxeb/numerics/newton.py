@@ -95,11 +95,12 @@ def maximise(
         # Newton's step says how far the maximum is, whichever optimiser is moving towards it.
         newton = -gradient / curvature
         arrived = (curvature > 0) & (jnp.abs(x + newton - moved) + newton**2 < tolerance)
-        stalled = (moved == x) | jnp.isnan(gradient)
-        # Newton's method stalls only when its bracket has closed, however noisy the slope.
+        # Newton's method stands still only when its bracket has closed, however noisy the slope.
+        # Another optimiser may be waiting for its schedule to begin.
         level = jnp.abs(gradient) < (jnp.inf if own else 64 * eps)
-        converged = stuck | arrived | (stalled & level)
-        return Maximum(moved, curvature, converged), converged | stalled, optimizer_state, count + 1
+        converged = stuck | arrived | ((moved == x) & level)
+        done = converged | jnp.isnan(gradient)
+        return Maximum(moved, curvature, converged), done, optimizer_state, count + 1
 
     state = (Maximum(start, jnp.ones_like(start), skip), skip, optimizer.init(start), 0)
     return lax.while_loop(lambda s: ~s[1] & (s[3] < _MAX_STEPS), climb, state)[0]

@@ -1,6 +1,7 @@
 """What all observations share: conversion, the mask, and the meaning of "unobserved"."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
 import jax
@@ -10,12 +11,15 @@ from jax import Array, lax
 from jaxeb.core.arrays import ArrayLike, Shape, as_float, broadcast, float_type, is_traced
 from jaxeb.core.batching import over_datasets
 from jaxeb.core.checks import Check, passes, require
+from jaxeb.core.frames import Labels, aligned_labels
 from jaxeb.core.pytree import Pytree
 from jaxeb.numerics.landmarks import contours, mode
 from jaxeb.posteriors.base import Distribution
 from jaxeb.posteriors.gamma_beta import Unlinked
 from jaxeb.posteriors.links import LINKS, Link
 from jaxeb.posteriors.normal import Gaussian
+
+_NOT_DATA = ("_mask", "_labels", "_columns")
 
 
 class Observation(Pytree):
@@ -45,6 +49,10 @@ class Observation(Pytree):
     event_ndim: ClassVar[int] = 0
     """The number of axes that one unit's θ has."""
 
+    # What pandas called each axis. It is not part of the pytree, so a transformation forgets it.
+    _labels: ClassVar[Mapping[int, Labels]] = {}
+    _columns: ClassVar[tuple[str, ...] | None] = None  # a vector's coordinates, likewise
+
     def __init__(
         self, data: ArrayLike, /, *, where: ArrayLike | None = None, **known: ArrayLike
     ) -> None:
@@ -65,9 +73,13 @@ class Observation(Pytree):
             shape = self._field_shape(name, first.shape)
             vars(self)[name] = broadcast(name, array, shape, beside=first)
         units = first.shape[: first.ndim - self.event_ndim]
+        axes = {name: (x, vars(self)[name].ndim - len(units)) for name, x in fields.items()}
+        labels = aligned_labels({}, **axes, where=(where, 0))
         if where is not None:
             where = broadcast("where", as_float("where", where, dtype), units, beside=first)
         vars(self)["_mask"] = where
+        if labels:
+            vars(self)["_labels"] = labels
         # Checked all at once, a huge batch would need several temporary copies.
         huge = first.size > 2**21 and not is_traced(self, jnp.zeros(()))
         if not (huge and over_datasets(_is_valid, self.shape[:-1], self).all()):
@@ -78,7 +90,7 @@ class Observation(Pytree):
 
     @property
     def _first_name(self) -> str:
-        return next(name for name in vars(self) if name != "_mask")
+        return next(name for name in vars(self) if name not in _NOT_DATA)
 
     @property
     def _first(self) -> Array:
@@ -141,7 +153,7 @@ class Observation(Pytree):
                 Check("where", boolean, "it must be boolean, true for units to use.", self._mask)
             )
         if self.is_custom:
-            fields = {name: x for name, x in vars(self).items() if name != "_mask"}
+            fields = {name: x for name, x in vars(self).items() if name not in _NOT_DATA}
             remedy = "it must be a number. Leave a missing unit out with `where=`."
             checks += [
                 Check(name, ~self.observed | ~jnp.isnan(x), remedy, x) for name, x in fields.items()
@@ -157,6 +169,17 @@ class Observation(Pytree):
             "it must be finite and 0 or more. Leave a missing unit out with `where=`.",
             values,
         )
+
+    def require_aligned(self, **per_unit: Any) -> None:
+        """Refuse pandas arguments, with a row per unit, whose rows are in another order."""
+        rows = {name: (x, getattr(x, "ndim", 1) - 1) for name, x in per_unit.items()}
+        aligned_labels(self._labels, **rows)
+
+    def per_unit(self, name: str, value: ArrayLike, shape: Shape | None = None) -> Array:
+        """An argument with a value for each unit, or each entry of θ, in the data's float type."""
+        shape = self._first.shape if shape is None else shape
+        aligned_labels(self._labels, **{name: (value, len(shape) - len(self.shape))})
+        return broadcast(name, as_float(name, value, self.dtype), shape, beside=self._first)
 
     def require_several_units(self) -> None:
         """Refuse to estimate anything from a last axis of length 1, which is usually a column."""
@@ -177,6 +200,10 @@ class Observation(Pytree):
             lambda x: jnp.where(jnp.expand_dims(keep, event_axes(x)), x, 1), self
         )
         return cleaned._replace(_mask=keep.astype(self.dtype))
+
+    def without_rounding(self, offset: Array | None) -> Self:
+        """A copy of one dataset, in which values that are only rounding error are exact."""
+        return self
 
     def log_density(self, theta: Array) -> Array:
         """Each unit's log likelihood at θ, which broadcasts against the units."""

@@ -19,7 +19,7 @@ class Binomial(Observation):
     """Successes ~ Binomial(trialsᵢ, θᵢ), where θ is a probability.
 
     Args:
-        successes: Shape `(..., k)`. They need not be whole numbers.
+        successes: Shape `(..., k)`. They need not be whole numbers, but are not proportions.
         trials: How many there could have been. 0 marks a unit as unobserved.
         where: A boolean mask. Units where it is false are unobserved, and may hold NaN.
 
@@ -65,7 +65,32 @@ class Binomial(Observation):
                 "it is more than its `trials`. Are the two swapped?",
                 self.successes,
             ),
+            self._not_proportions(),
+            self._failures_are_held(),
         ]
+
+    def _not_proportions(self) -> Check:
+        successes = jnp.where(self.observed, self.successes, 0)
+        fractional = (successes > 0) & (successes < 1) & (self.trials >= 2)
+        return Check(
+            "successes",
+            ~fractional | (jnp.max(successes, axis=-1, keepdims=True) > 1),
+            "none is above 1, so they look like proportions. Multiply them by `trials`.",
+            self.successes,
+        )
+
+    def _failures_are_held(self) -> Check:
+        rounding = jnp.finfo(self.dtype).eps * self.trials
+        lost = (
+            (rounding > 2) & (16 * rounding**2 > self.failures) & (self.failures < self.trials / 4)
+        )
+        return Check(
+            "successes",
+            ~(self.observed & lost),
+            f"it is so near its `trials` that {self.dtype} loses the failures. Count the failures "
+            'instead, or pass float64 after `jax.config.update("jax_enable_x64", True)`.',
+            self.successes,
+        )
 
     def log_density(self, theta: Array) -> Array:
         return log_binomial(self.successes, self.failures, theta, 1 - theta)

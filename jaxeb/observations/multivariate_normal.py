@@ -8,6 +8,7 @@ from jax import Array, lax
 
 from jaxeb.core.arrays import ArrayLike, Shape, shape_of
 from jaxeb.core.checks import Check
+from jaxeb.core.frames import column_names
 from jaxeb.numerics.factors import cholesky, transform
 from jaxeb.numerics.linalg import diagonal
 from jaxeb.observations.base import Observation
@@ -47,6 +48,7 @@ class MultivariateNormal(Observation):
             )
         require_square(cov, shape[-1])
         self._store(where, y=y, cov=cov)
+        vars(self)["_columns"] = column_names(y)
 
     def _field_shape(self, name: str, first: Shape) -> Shape:
         return first if name == "y" else (*first, first[-1])

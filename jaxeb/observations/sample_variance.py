@@ -1,6 +1,7 @@
 """Variances estimated from normal samples."""
 
-from typing import ClassVar
+import math
+from typing import ClassVar, Self
 
 import jax.numpy as jnp
 from jax import Array
@@ -8,18 +9,22 @@ from jax import Array
 from jaxeb.core.arrays import ArrayLike
 from jaxeb.core.checks import Check
 from jaxeb.numerics import incomplete
+from jaxeb.numerics.linalg import average
 from jaxeb.numerics.sampling import log_gamma
 from jaxeb.observations.base import Observation
 from jaxeb.posteriors.base import Distribution
 from jaxeb.posteriors.gamma_beta import LinkedShapes, Unlinked
 from jaxeb.posteriors.links import FAR
 
+_ROUNDING_DEPTH = math.log(1e8)
+
 
 class SampleVariance(Observation):
     """Sample variances s²ᵢ ~ θᵢ · χ²(dfᵢ)/dfᵢ, where θ is a variance.
 
     Args:
-        s2: Shape `(..., k)`. An exact 0 is left out of fitting the prior, and is still moderated.
+        s2: Shape `(..., k)`. One that is 0, or only rounding error, is left out of fitting the
+            prior, and is still moderated.
         df: Their degrees of freedom. 0 marks a unit as unobserved.
         where: A boolean mask. Units where it is false are unobserved, and may hold NaN.
 
@@ -57,6 +62,18 @@ class SampleVariance(Observation):
 
     def checks(self) -> list[Check]:
         return [*super().checks(), self._non_negative("s2"), self._non_negative("df")]
+
+    def without_rounding(self, offset: Array | None) -> Self:
+        """Least squares leaves a constant row a tiny variance, far below the others. Make it 0."""
+        logs = self.log_s2 - (0 if offset is None else offset)
+        # The larger variances set the scale, because the tiny ones may be in the majority.
+        larger = self.instructive & (logs >= average(logs, self.instructive))
+        typical = average(logs, larger)
+        scatter = average(jnp.abs(logs - typical), larger)
+        # Few degrees of freedom, or widely differing units, can give a tiny variance honestly.
+        depth = jnp.maximum(jnp.maximum(_ROUNDING_DEPTH, 10 * scatter), 25 / self.df)
+        tiny = (logs < typical - depth) & (jnp.sum(larger) >= 3)
+        return self._replace(s2=jnp.where(tiny, 0, self.s2))
 
     def log_density(self, theta: Array) -> Array:
         """An `s2` of 0 has density 0, so it gets the limit of the terms that depend on θ."""

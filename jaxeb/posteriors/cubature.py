@@ -8,17 +8,22 @@ way the caller weights each point by the true density.
 import functools
 import itertools
 import math
+from collections.abc import Callable
+from typing import Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from numpy.polynomial.hermite_e import hermegauss
+from scipy import special
 
 from jaxeb.core.pytree import Pytree, static
 from jaxeb.numerics.linalg import matmul
-from jaxeb.numerics.loops import select
+from jaxeb.numerics.loops import batch_max, select
+from jaxeb.posteriors.profiles import Profiles
 
+MOST_LATTICE_AXES = 2
 _RADIUS = {(1, False): 11, (2, False): 8, (1, True): 80, (2, True): 18}
 
 
@@ -46,6 +51,13 @@ class Cubature(Pytree):
     def placed(self) -> tuple[Array, Array]:
         """The points, the origin first, and the log of the volume that each stands for."""
         raise NotImplementedError
+
+    def following(self, line: Callable[[Array], Array], step: Array) -> Self:
+        """The rule, fitted to the density along each axis if it has a use for that.
+
+        The arguments are as for `Profiles.of`.
+        """
+        return self
 
     def turned(self, root: Array) -> Array:
         """The root of the same covariance, rootᵀ·root, that the points should multiply."""
@@ -123,18 +135,25 @@ class Sample(Cubature):
 
     Attributes:
         turn: Rules with different turns have different points, so their errors average out.
+        profiles: If given, at effort 3 the points follow them along each axis, and not a normal.
     """
 
     turn: Array
     dimensions: int = static()
+    profiles: Profiles | None = None
 
     @property
     def _counts(self) -> tuple[int, int, int]:
         fewest = 2 ** math.ceil(math.log2(4 * self.dimensions))
-        return fewest, max(64, 2 * fewest), max(2048 if self.fine else 256, 4 * fewest)
+        most = 2048 if self.fine else 256 if self.profiles is None else 128
+        return fewest, max(64, 2 * fewest), max(most, 4 * fewest)
 
     def _by_effort(self, values: tuple[float, float, float]) -> Array:
         return jnp.select([self.effort < 2, self.effort < 3], list(values[:2]), values[2])
+
+    @property
+    def _profiled(self) -> Array:
+        return (self.effort >= 3) & (self.profiles is not None)
 
     @property
     def count(self) -> Array:
@@ -142,25 +161,40 @@ class Sample(Cubature):
 
     @property
     def blur(self) -> Array:
-        return self._by_effort((0.5, 0.18, 0.08)).astype(self.turn.dtype)
+        finest = 0.08 if self.profiles is None else 0.04
+        return self._by_effort((0.5, 0.18, finest)).astype(self.turn.dtype)
+
+    def following(self, line: Callable[[Array], Array], step: Array) -> Self:
+        # Flattening allows for a density that does not factorise. In many dimensions it only
+        # makes the weights noisy.
+        flattened = lambda x: line(x) / (1 + 4 / self.dimensions**2)
+        needed = batch_max(self.effort >= 3)
+        return self._replace(profiles=Profiles.of(flattened, step, needed))
 
     def placed(self) -> tuple[Array, Array]:
-        ends = itertools.pairwise((0, *self._counts))
+        dtype, ends = self.turn.dtype, itertools.pairwise((0, *self._counts))
         blocks = (normal_points(self.dimensions, end - start, start) for start, end in ends)
-        points = np.vstack([np.zeros(self.dimensions), *blocks]).astype(self.turn.dtype)
-        volumes = np.where(points.any(axis=1), 0.5 * np.sum(points**2, axis=1), -np.inf)
+        normal = np.vstack(list(blocks)).astype(dtype)
         # A skewed density has one long tail, which a wider sample reaches.
-        width = self._by_effort((1, 1, 1 + 0.6 / self.dimensions)).astype(points.dtype)
-        volume = self.dimensions * jnp.log(width) - jnp.log(self.count.astype(points.dtype) - 1)
-        return width * points, volume + volumes
+        width = self._by_effort((1, 1, 1 + 0.6 / self.dimensions)).astype(dtype)
+        # Every density here leaves out the normal's constant.
+        rule = width * normal, self.dimensions * jnp.log(width) + 0.5 * np.sum(normal**2, axis=1)
+        if (profiles := self.profiles) is not None:
+            levels = jnp.asarray(even_levels(self.dimensions, len(normal)).astype(dtype))
+            levels = jnp.roll(levels, (97 * self.turn).astype(jnp.int32), axis=1)
+            placed = lambda: select(self._profiled, profiles.quantiles(levels), rule)
+            rule = lax.cond(batch_max(self._profiled), placed, lambda: rule)
+        points, volumes = rule
+        volumes -= jnp.log(self.count.astype(dtype) - 1)
+        return jnp.pad(points, ((1, 0), (0, 0))), jnp.pad(volumes, (1, 0), constant_values=-jnp.inf)
 
     def turned(self, root: Array) -> Array:
-        axes = np.arange(1, self.dimensions + 1)
+        axes, turned = np.arange(1, self.dimensions + 1), root
         for seed in (0.618, 0.414):  # two reflections
             speeds, phases = (x.astype(root.dtype) for x in (1 + 2 * (seed * axes % 1), axes**2))
             normal = jnp.cos(self.turn * speeds + phases)
-            root -= 2 * normal[:, None] * matmul(root.T, normal) / jnp.sum(normal**2)
-        return root
+            turned -= 2 * normal[:, None] * matmul(turned.T, normal) / jnp.sum(normal**2)
+        return jnp.where(self._profiled, root, turned)
 
     def tempered(self, log_weights: Array) -> Array:
         """In many dimensions a few points could take all the weight. Flatten them if so."""
@@ -171,6 +205,17 @@ class Sample(Cubature):
         power = jnp.minimum(1 / jnp.sum(weights**2) / 6, 1)  # 1 if six points or more count
         flattened = power * log_weights + (1 - power) * jnp.mean(log_weights, where=used)
         return jnp.where(used, flattened, -jnp.inf)
+
+
+@functools.cache
+def even_levels(dimensions: int, count: int) -> np.ndarray:
+    """Mirrored, nearly uncorrelated points of the unit cube, evenly spaced along every axis."""
+    points = normal_points(dimensions, count)
+    for _ in range(4):
+        levels = (np.argsort(np.argsort(points, axis=0), axis=0) + 0.5) / count
+        points = special.ndtri(levels)
+        points = points @ np.linalg.inv(np.linalg.cholesky(points.T @ points)).T
+    return levels
 
 
 @functools.cache
@@ -188,6 +233,6 @@ def normal_points(dimensions: int, count: int, skip: int = 0) -> np.ndarray:
 
 def cubature(effort: Array, step: Array, reach: Array, turn: Array, fine: bool) -> Cubature:
     """The rule for as many dimensions as `step` has. See `Lattice` and `Sample`."""
-    if (len(step), fine) in _RADIUS:
+    if len(step) <= MOST_LATTICE_AXES:
         return Lattice(effort, fine, step, reach)
     return Sample(effort, fine, turn, len(step))

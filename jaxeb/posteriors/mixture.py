@@ -39,18 +39,28 @@ class Family(Pytree):
 
 
 def weighted_mean(
-    term: Callable[[Any, Array, Any], Any], rows: Any, weights: Array, inputs: Any, matters: Array
+    term: Callable[[Any, Array, Any], Any],
+    rows: Any,
+    weights: Array,
+    inputs: Any,
+    matters: Array,
+    usual: Array | None = None,
 ) -> Any:
-    """The mean of `term(row, weight, inputs)`, up to the last row that matters."""
+    """The mean of `term(row, weight, inputs)`, up to the last row that matters.
+
+    With `usual`, `weights` has two columns: the first for where it holds, the second elsewhere.
+    """
     positions = jnp.arange(1, len(weights) + 1, dtype=jnp.int32)
     count = jnp.max(jnp.where(matters, positions, 0))
-    weights = jnp.where(positions <= count, weights, 0)
+    weights = jnp.where(positions <= count, weights.T, 0).T
 
-    def weighted(row: tuple[Any, Array], inputs: Any) -> Any:
-        return jax.tree.map(lambda x: row[1] * x, term(*row, inputs))
+    def weighted(row: tuple[Any, Array], packed: tuple[Any, Array | None]) -> Any:
+        (row, share), (inputs, usual) = row, packed
+        own = share if usual is None else jnp.where(usual, share[0], share[1])
+        return jax.tree.map(lambda x: own * x, term(row, jnp.max(share), inputs))
 
-    shares = weights / jnp.where(count > 0, jnp.sum(weights), 1)
-    return sum_first(weighted, (rows, shares), inputs, count)
+    shares = weights / jnp.where(count > 0, jnp.sum(weights, axis=0), 1)
+    return sum_first(weighted, (rows, shares), (inputs, usual), count)
 
 
 class Mixture(Distribution):
@@ -62,6 +72,7 @@ class Mixture(Distribution):
     Attributes:
         reach: Each node's variance relative to a typical node's, if that can be far above 1.
         finite_variance: False for units whose variance is infinite, which no finite sum shows.
+        other_weights: If given, they replace `weights` for the units that are not `usual`.
     """
 
     family: Family
@@ -69,6 +80,8 @@ class Mixture(Distribution):
     weights: Array
     reach: Array
     finite_variance: Array
+    other_weights: Array | None = None
+    usual: Array | None = None
 
     def expect(self, function: Callable[..., Any], *inputs: Any, least: Array | float) -> Any:
         """The mean of `function(family, node, *inputs)`. Weights up to `least` don't matter."""
@@ -81,7 +94,11 @@ class Mixture(Distribution):
 
         least = jnp.full_like(self.weights, least)
         rows, packed = (self.nodes, least), (self.family, inputs)
-        return weighted_mean(term, rows, self.weights, packed, self.weights > least)
+        if self.other_weights is None or self.usual is None:
+            return weighted_mean(term, rows, self.weights, packed, self.weights > least)
+        matters = (self.weights > least) | ((self.other_weights > least) & ~self.usual.all())
+        weights = jnp.stack([self.weights, self.other_weights], axis=1)
+        return weighted_mean(term, rows, weights, packed, matters, self.usual)
 
     @property
     def _tolerance(self) -> float:

@@ -11,6 +11,7 @@ from jax import Array
 from jaxeb.core.arrays import ArrayLike, Shape, as_float, broadcast, float_type
 from jaxeb.core.batching import over_datasets
 from jaxeb.core.checks import Check, require
+from jaxeb.core.frames import require_same_columns
 from jaxeb.core.pytree import Pytree
 from jaxeb.observations.base import Observation
 from jaxeb.posteriors.links import LINKS, Link
@@ -54,6 +55,9 @@ class Prior(Pytree):
     field_ndim: ClassVar[Mapping[str, int]] = {"coef": 1}
     """The number of axes that each field has in one dataset, where that is not 0."""
 
+    # The columns that it was learned from. They are not part of the pytree, like `Units.names`.
+    _columns: ClassVar[tuple[str, ...] | None] = None
+
     def __init__(self, **fields: ArrayLike | None) -> None:
         self._store(**self._bind(fields, default=None))
 
@@ -94,6 +98,10 @@ class Prior(Pytree):
         """Whether any field is left to be learned from these units."""
         return bool(self.free) or (units.covariates is not None and "coef" not in self.given)
 
+    def searches(self, units: Units, method: str) -> bool:
+        """Whether `method` learns it by a search that an `optimizer` could run."""
+        return self.estimates_anything(units)
+
     @property
     def free(self) -> tuple[str, ...]:
         """The fields left to be estimated, apart from `coef`."""
@@ -128,6 +136,7 @@ class Prior(Pytree):
                 f"`prior` is a {type(self).__name__}, which is for {self.observation.__name__} "
                 f"data, but `data` is a {type(data).__name__}."
             )
+        self.require_columns_of(units)
         fields = {}
         for name, value in self.given.items():
             array, ndim = as_float(name, value, data.dtype), self.field_ndim.get(name, 0)
@@ -139,6 +148,10 @@ class Prior(Pytree):
             fields[name] = broadcast(name, array, batch + array.shape[array.ndim - ndim :], remedy)
         self._match_coef(fields.get("coef"), units.covariates)
         return self._replace(**fields)
+
+    def require_columns_of(self, units: Units) -> None:
+        """Refuse columns other than those that the prior was learned from."""
+        require_same_columns("covariates" if units.names else "y", units.columns, self._columns)
 
     def _match_coef(self, coef: Array | None, covariates: Array | None) -> None:
         if covariates is None:

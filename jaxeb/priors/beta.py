@@ -7,13 +7,14 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxeb.core.arrays import ArrayLike
+from jaxeb.numerics.linalg import average
 from jaxeb.numerics.stirling import negative_binomial_kernel, poisson_constant, rising_derivatives
 from jaxeb.observations.base import Observation
 from jaxeb.observations.binomial import Binomial
 from jaxeb.posteriors.gamma_beta import LinkedShapes
 from jaxeb.posteriors.links import LOGIT
 from jaxeb.priors.linked import LinkedPrior
-from jaxeb.priors.pairs import Pair, average
+from jaxeb.priors.pairs import Pair
 
 
 def _shares(logit: Array) -> tuple[Array, Array]:
@@ -85,6 +86,10 @@ class BinomialBeta(Pair):
     def link_variance(self, shift: Array, spread: Array) -> Array:
         p, q = _shares(self.logit + shift)
         return spread / (p * q)
+
+    def link_noise(self, shift: Array) -> Array:
+        p, q = _shares(self.logit + shift)
+        return 1 / (1 + self._trials * p * q)
 
     def finest_spread(self, shift: Array) -> Array:
         p, q = _shares(self.typical_logit + jnp.mean(shift))

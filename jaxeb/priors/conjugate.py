@@ -9,11 +9,12 @@ from collections.abc import Callable
 from typing import ClassVar, Self, TypeAlias
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxeb.core.checks import Check
 from jaxeb.core.pytree import Pytree
 from jaxeb.numerics.linalg import matmul
+from jaxeb.numerics.special import reciprocal
 from jaxeb.observations.base import Observation
 from jaxeb.posteriors.base import Component, Distribution
 from jaxeb.posteriors.cubature import Cubature
@@ -40,6 +41,7 @@ class Node(Pytree):
         points: Present where the coefficients' posterior is not normal.
         step: In a node that stands for one of those points, its distance from `coef`.
         blur: With `step`, the share of `coef_root` that fills the gaps between points.
+        log_reference_ratio: Under the default hyperprior, as `Likelihood` gives it.
     """
 
     spread: Array
@@ -50,6 +52,7 @@ class Node(Pytree):
     points: Points | None = None
     step: Array | None = None
     blur: Array | None = None
+    log_reference_ratio: Array | None = None
 
     def parts(self) -> tuple["Node", Array, Array]:
         """A node on which to call `at_point`, the cubature's points, and their weights."""
@@ -211,6 +214,14 @@ class Likelihood(Pytree):
         """
         raise NotImplementedError
 
+    def log_reference_ratio(self, node: Node) -> Array:
+        """The log of the reference prior's density over the default's, up to a constant.
+
+        The default hyperprior suits each observed unit's interval. With few units it makes those
+        of the coefficients and of unseen units far too wide, and √Σ(seᵢ² + spread)⁻² does not.
+        """
+        raise NotImplementedError
+
     def pearson(self, spread: Array) -> Array:
         """The sum of squared standardised residuals. It falls as the spread grows."""
         raise NotImplementedError
@@ -231,6 +242,9 @@ class ConjugatePrior(Prior):
     def spread(self) -> Array | None:
         """The field that measures how far the units differ, if it is given."""
         return getattr(self, self.spread_name)
+
+    def searches(self, units: Units, method: str) -> bool:
+        return self.spread is None and method not in ("pm", "dl", "moments")
 
     def design(self) -> Design:
         """The given parts of the regression."""
@@ -264,3 +278,23 @@ class ConjugatePrior(Prior):
     def simple_hyperprior(spread: Array) -> Array:
         """The default log density of the spread, for a likelihood of the user's own."""
         return jnp.zeros_like(spread)
+
+    @staticmethod
+    def simple_reference_ratio(spread: Array, noise: Array, used: Array) -> Array:
+        """`Likelihood.log_reference_ratio` for that density, given the sampling variances."""
+        return log_reference_ratio(noise, spread, used, False)
+
+
+def log_reference_ratio(noise: Array, spread: Array, used: Array, tapered: bool) -> Array:
+    """log √Σ(noiseᵢ + spread)⁻², less the log of a default: flat, or else (1 + spread)⁻²."""
+    least = jnp.min(jnp.where(used, noise, jnp.inf))
+    least = jnp.where(least < jnp.inf, least, 1)
+    unit = lax.stop_gradient(spread + least)
+    weights = reciprocal((noise + spread) * (1 / unit))
+    total = jnp.sum(jnp.where(used, weights * weights, 0))
+    density = 0.5 * jnp.log(total + 1e-30) - jnp.log(unit)
+    if not tapered:
+        return density
+    # Skewed priors need more weight on large spreads: this power makes four units cover. Few
+    # events can't rule out a huge spread, so the taper stays, further out the more there are.
+    return density + 2.75 * jnp.log1p(spread) - 1.75 * jnp.log1p(spread * least)

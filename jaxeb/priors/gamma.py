@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxeb.core.arrays import ArrayLike
+from jaxeb.numerics.linalg import average
 from jaxeb.numerics.special import expm1, log1p
 from jaxeb.numerics.stirling import negative_binomial_kernel, poisson_constant
 from jaxeb.observations.base import Observation
@@ -14,7 +15,7 @@ from jaxeb.observations.poisson import Poisson
 from jaxeb.posteriors.gamma_beta import LinkedShapes
 from jaxeb.posteriors.links import LOG
 from jaxeb.priors.linked import LinkedPrior
-from jaxeb.priors.pairs import Pair, average, moderate_exp
+from jaxeb.priors.pairs import Pair, moderate_exp
 
 
 class PoissonGamma(Pair):
@@ -70,6 +71,9 @@ class PoissonGamma(Pair):
 
     def link_variance(self, shift: Array, spread: Array) -> Array:
         return jnp.broadcast_to(spread, shift.shape)
+
+    def link_noise(self, shift: Array) -> Array:
+        return 1 / (1 + self._mean(shift))
 
     def finest_spread(self, shift: Array) -> Array:
         return 1 / jnp.max(self._mean(shift), initial=1)

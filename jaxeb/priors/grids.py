@@ -6,9 +6,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxeb.core.pytree import Pytree
+from jaxeb.numerics.linalg import average
 from jaxeb.numerics.order import sort
 from jaxeb.posteriors.links import IDENTITY
-from jaxeb.priors.pairs import average
 from jaxeb.priors.regression import Units
 
 _MARGIN = 2  # standard errors of grid beyond the extreme units

@@ -9,7 +9,7 @@ from jax import Array, lax
 from jaxeb.core.arrays import ArrayLike
 from jaxeb.core.checks import Check
 from jaxeb.numerics.implicit import implicit_root
-from jaxeb.numerics.linalg import matmul
+from jaxeb.numerics.linalg import average, matmul
 from jaxeb.numerics.roots import find_root
 from jaxeb.numerics.stirling import log_gamma_mean, log_gamma_variance, poisson_constant
 from jaxeb.observations.base import Observation
@@ -20,7 +20,7 @@ from jaxeb.priors.conjugate import Node
 from jaxeb.priors.gamma import PoissonGamma
 from jaxeb.priors.linked import LinkedPrior
 from jaxeb.priors.linked_likelihood import LinkedLikelihood
-from jaxeb.priors.pairs import Pair, average
+from jaxeb.priors.pairs import Pair
 
 
 class VarianceInverseGamma(Pair):
@@ -62,6 +62,9 @@ class VarianceInverseGamma(Pair):
 
     def link_variance(self, shift: Array, spread: Array) -> Array:
         return self.precision.link_variance(shift, log_gamma_variance(2 * spread))
+
+    def link_noise(self, shift: Array) -> Array:
+        return 1 / jnp.where(self._observed, self.precision.counts, 1)
 
     def finest_spread(self, shift: Array) -> Array:
         return self.precision.finest_spread(-shift) / 2

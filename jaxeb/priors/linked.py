@@ -11,12 +11,21 @@ from jaxeb.core.checks import Check
 from jaxeb.core.pytree import static
 from jaxeb.numerics.linalg import matmul, squared_norms
 from jaxeb.numerics.loops import select
+from jaxeb.numerics.special import shares
 from jaxeb.posteriors.base import Affine, Distribution, Either
 from jaxeb.posteriors.gamma_beta import LinkedShapes, Unlinked
 from jaxeb.posteriors.links import LINKS, Link
 from jaxeb.posteriors.mixture import Family
 from jaxeb.posteriors.normal import Gaussian
-from jaxeb.priors.conjugate import ConjugatePrior, Likelihood, Mix, Model, Node, Posteriors
+from jaxeb.priors.conjugate import (
+    ConjugatePrior,
+    Likelihood,
+    Mix,
+    Model,
+    Node,
+    Posteriors,
+    log_reference_ratio,
+)
 from jaxeb.priors.linked_likelihood import LinkedLikelihood
 from jaxeb.priors.pairs import Pair
 from jaxeb.priors.regression import Design, Units
@@ -41,6 +50,10 @@ class LinkedPrior(ConjugatePrior):
     @staticmethod
     def simple_hyperprior(spread: Array) -> Array:
         return -2 * jnp.log1p(spread)
+
+    @staticmethod
+    def simple_reference_ratio(spread: Array, noise: Array, used: Array) -> Array:
+        return log_reference_ratio(shares(noise, jnp.ones_like(spread))[0], spread, used, True)
 
     def design(self) -> Design:
         centre = getattr(self, self.centre_name)

@@ -1,16 +1,19 @@
 """Integrating a count or variance model's coefficients out, at one spread."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Protocol
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxeb.numerics.linalg import matmul, projections
-from jaxeb.numerics.loops import map_first
-from jaxeb.posteriors.cubature import Cubature, cubature
+from jaxeb.numerics.linalg import average, matmul, projections, squared_norms
+from jaxeb.numerics.loops import map_first, remembered
+from jaxeb.posteriors.cubature import MOST_LATTICE_AXES, Cubature, cubature
+from jaxeb.posteriors.profiles import natural_axes
 from jaxeb.priors.conjugate import Node, Points
-from jaxeb.priors.pairs import Pair, average
+from jaxeb.priors.pairs import Pair
 
 
 class Regression(Protocol):
@@ -26,14 +29,17 @@ class Regression(Protocol):
     def log_prior(self, coef: Array, spread: Array) -> Array: ...
 
 
-def integrate(likelihood: Regression, node: Node, log_odds: Array | None) -> tuple[Points, Array]:
-    """Weighted points around the node, and the log of their total's ratio to Laplace's.
+def integrate(likelihood: Regression, node: Node, log_odds: Array | None) -> tuple[Node, Array]:
+    """The node with weighted points around it, and the log of their total's ratio to Laplace's.
 
     Args:
         log_odds: How much this spread counts against the peak. None if it is the only spread.
     """
     columns, shift = likelihood.columns, matmul(likelihood.columns.T, node.coef)
-    rule = lax.stop_gradient(_rule(likelihood, node, shift, log_odds))
+    if len(columns) > MOST_LATTICE_AXES:
+        effects = lax.stop_gradient(matmul(node.coef_root, columns))
+        node = node._replace(coef_root=matmul(remembered(natural_axes(effects)), node.coef_root))
+    rule = remembered(_rule(*lax.stop_gradient((likelihood, node, shift, log_odds))))
     (points, volumes), root = rule.placed(), rule.turned(node.coef_root)
     inputs = (likelihood, node._replace(coef_root=root), shift, matmul(root, columns))
     logs = map_first(partial(_log_density, smooth=rule.fine), points, inputs, rule.count)
@@ -41,7 +47,7 @@ def integrate(likelihood: Regression, node: Node, log_odds: Array | None) -> tup
     logs = jnp.where(jnp.arange(len(points)) < rule.count, logs, -jnp.inf)
     weights = jnp.exp(jnp.minimum(logs, 50))
     total = jnp.sum(weights)
-    return Points(rule, weights / total), jnp.log(total)
+    return node._replace(points=Points(rule, weights / total)), jnp.log(total)
 
 
 def _log_density(
@@ -82,4 +88,23 @@ def _rule(likelihood: Regression, node: Node, shift: Array, log_odds: Array | No
         jnp.clip(2 * width / largest, 0.8, 1.3), jnp.clip(width / 3, 0.4, 0.8) / largest
     )
     reach = (4 + 5 * sd + fine) * jnp.where(odds < 5e-5, 0.5, 1)
-    return cubature(effort, step, reach, jnp.log(node.spread + 1e-30), fine)
+    rule = cubature(effort, step, reach, jnp.log(node.spread + 1e-30), fine)
+    return rule.following(_lines(likelihood, node, shift, effects), 0.8 / largest)
+
+
+def _lines(
+    likelihood: Regression, node: Node, shift: Array, effects: Array
+) -> Callable[[Array], Array]:
+    """The log density at a distance along each axis, with the other axes roughly averaged out."""
+    pair, spread = likelihood.pair, jnp.maximum(node.spread, jnp.finfo(shift.dtype).eps ** 3)
+    # Where the curvature falls along one axis, the others have more room, which draws mass there.
+    weights = lambda shift: pair.derivatives(shift, spread)[1]
+    rising = jax.jvp(weights, (shift,), (jnp.ones_like(shift),))[1]
+    others = squared_norms(effects) - effects**2
+    tilts = -0.5 * projections(effects * others / (1 + others / 4), rising, likelihood.observed)
+
+    def along(distance: Array, effect: Array, axis: Array) -> Array:
+        terms = pair.change(shift, distance * effect, spread)
+        return likelihood.total(terms) + likelihood.log_prior(node.coef + distance * axis, spread)
+
+    return lambda x: jax.vmap(along)(x, effects, node.coef_root) + tilts * x

@@ -9,6 +9,7 @@ from jax import Array, lax
 
 from jaxeb.core.pytree import static
 from jaxeb.numerics.linalg import (
+    average,
     diagonal,
     inverse_cholesky,
     log_diagonal,
@@ -19,9 +20,9 @@ from jaxeb.numerics.linalg import (
 )
 from jaxeb.numerics.loops import batch_max, remembered, select
 from jaxeb.posteriors.links import FAR
-from jaxeb.priors.conjugate import Likelihood, Model, Node
+from jaxeb.priors.conjugate import Likelihood, Model, Node, log_reference_ratio
 from jaxeb.priors.linked_integral import integrate
-from jaxeb.priors.pairs import Pair, average
+from jaxeb.priors.pairs import Pair
 
 _MAX_STEPS = 100
 
@@ -133,6 +134,12 @@ class LinkedLikelihood(Likelihood):
         slopes = -0.5 * jnp.sum(coef * matmul(self.slope_precision, coef))
         return slopes + self._log_prior_of_typical(jnp.sum(self.mean_row * coef), spread)
 
+    def log_reference_ratio(self, node: Node) -> Array:
+        shift = matmul(self.columns.T, node.coef)
+        noise = self.pair.link_noise(shift)
+        spread = average(self.pair.link_variance(shift, node.spread), self.observed)
+        return log_reference_ratio(noise, spread, self.observed, self.pair.hyperprior_power < 0)
+
     def total(self, terms: Array) -> Array:
         """A sum over the observed units. XLA's CPU code is also faster for the `where`."""
         return jnp.sum(jnp.where(self.observed, terms, 0))
@@ -224,8 +231,8 @@ class LinkedLikelihood(Likelihood):
         if peak is not None:
             growth = jnp.log(jnp.maximum(spread / peak[0].spread, 1))
             log_odds = gain + peak[1] + self.influence * growth
-        points, correction = integrate(self, node, log_odds)
-        return node._replace(points=points), gain + correction
+        node, correction = integrate(self, node, log_odds)
+        return node, gain + correction
 
 
 def _newton(likelihood: LinkedLikelihood, spread: Array, restricted: bool) -> Array:

@@ -153,6 +153,9 @@ def _limit(grid_name: str, size: int) -> None:
 class FreeWeights(MixturePrior):
     """A mixture whose field `weights` may be any point of the simplex."""
 
+    def searches(self, units: Units, method: str) -> bool:
+        return False  # the weights' own solver stops on a proven gap
+
     def proportions(self) -> Array:
         weights = self.given["weights"]
         return weights / jnp.sum(weights)

@@ -65,6 +65,9 @@ class MultivariateNormalPrior(Prior):
             checks += covariance_checks(self.cov, unbounded(self.cov), remedy, definite=False)
         return checks
 
+    def searches(self, units: Units, method: str) -> bool:
+        return self.cov is None
+
     def matched_to(self, units: Units) -> Self:
         prior, shape = super().matched_to(units), units.data.raw.shape
         if units.covariates is not None or units.offset is not None:

@@ -20,7 +20,7 @@ from jaxeb.numerics.linalg import (
 from jaxeb.numerics.loops import batch_max, select
 from jaxeb.numerics.special import reciprocal
 from jaxeb.observations.normal import Normal
-from jaxeb.priors.conjugate import Likelihood, Model, Node
+from jaxeb.priors.conjugate import Likelihood, Model, Node, log_reference_ratio
 
 
 def working_scale(data: Normal, prior_variance: Array | None) -> Array:
@@ -122,6 +122,9 @@ class NormalLikelihood(Likelihood):
     def integrated(self, spread: Array, peak: tuple[Node, Array] | None) -> tuple[Node, Array]:
         node = self.node(spread, True)
         return node, _gain(self, node, peak[0] if peak else node)
+
+    def log_reference_ratio(self, node: Node) -> Array:
+        return log_reference_ratio(self.variance, node.spread, self.variance < jnp.inf, False)
 
     def _log_ratio(self, node: Node, reference: Node) -> Array:
         # Every term is a difference in its own right, and all those in a sum have one sign.

@@ -49,6 +49,10 @@ class Pair(Pytree):
         """Roughly, the prior's variance on the link's scale."""
         raise NotImplementedError
 
+    def link_noise(self, shift: Array) -> Array:
+        """Roughly, each unit's sampling variance on the link's scale. A count's is at most 1."""
+        raise NotImplementedError
+
     def finest_spread(self, shift: Array) -> Array:
         """The smallest spread that the data could tell from 0."""
         raise NotImplementedError
@@ -106,9 +110,3 @@ class Pair(Pytree):
 def moderate_exp(x: Array) -> Array:
     """exp(x), capped where its square would soon overflow."""
     return jnp.exp(jnp.minimum(x, 0.4 * jnp.log(jnp.finfo(x.dtype).max)))
-
-
-def average(values: Array, observed: Array) -> Array:
-    """The mean over observed units, or 0 if there are none."""
-    count = jnp.sum(observed, dtype=values.dtype)
-    return jnp.sum(jnp.where(observed, values, 0), axis=-1) / jnp.maximum(count, 1)

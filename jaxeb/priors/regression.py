@@ -31,9 +31,9 @@ class Units(Pytree):
     @classmethod
     def of(cls, data: Observation, covariates: ArrayLike | None, offset: ArrayLike | None) -> Self:
         """Convert the user's arguments, and broadcast them to the data."""
+        data.require_aligned(covariates=covariates)
         if offset is not None:
-            offset = as_float("offset", offset, data.dtype)
-            offset = broadcast("offset", offset, data.shape, beside=data._first)
+            offset = data.per_unit("offset", offset, data.shape)
         if covariates is None:
             return cls(data, None, offset)
         given = shape_of("covariates", covariates)
@@ -53,6 +53,11 @@ class Units(Pytree):
         x = x[:, None] if x.ndim == 1 else x
         x = broadcast("covariates", x, (*data.shape, shape[-1]), remedy, beside=data._first)
         return cls(data, x if shape[-1] else None, offset)._replace(names=column_names(covariates))
+
+    @property
+    def columns(self) -> tuple[str, ...] | None:
+        """The names of the columns that a learned prior's entries follow, if they had any."""
+        return self.names or self.data._columns
 
     def checks(self) -> list[Check]:
         """What the values must satisfy."""
@@ -92,8 +97,9 @@ class Units(Pytree):
     def cleaned(self, valid: Array) -> Self:
         """A copy with no NaN to reach a gradient. If not `valid`, no unit is observed."""
         finite = lambda x: x if x is None else jnp.where(jnp.isfinite(x), x, 0)
-        data = self.data.only(self.data.observed & valid)
-        return type(self)(data, finite(self.covariates), finite(self.offset))
+        offset = finite(self.offset)
+        data = self.data.only(self.data.observed & valid).without_rounding(offset)
+        return type(self)(data, finite(self.covariates), offset)
 
 
 class Design(Pytree):

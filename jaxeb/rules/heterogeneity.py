@@ -11,6 +11,7 @@ from jaxeb.core.arrays import ArrayLike, is_traced
 from jaxeb.core.batching import over_datasets
 from jaxeb.core.checks import passes, require
 from jaxeb.core.sharding import gathered
+from jaxeb.numerics import incomplete
 from jaxeb.observations.base import require_kind
 from jaxeb.observations.normal import Normal
 from jaxeb.posteriors.gamma_beta import chi_square
@@ -25,6 +26,22 @@ class Heterogeneity(NamedTuple):
     q: Array
     p_value: Array
     i2: Array
+
+    @property
+    def log_p_value(self) -> Array:
+        """The natural logarithm of `p_value`, accurate where that has underflowed to 0."""
+        return _log_p_value(self)
+
+
+@jax.jit
+def _log_p_value(test: Heterogeneity) -> Array:
+    # I² holds the degrees of freedom, to within an error that is negligible beside Q.
+    small = test.p_value < 1e-10
+    q = jnp.where(small, test.q, 1)
+    df = jnp.maximum(jnp.round(q * (1 - test.i2)), 1)
+    # Past the range of `log_tail`, the result is −Q/2 to within rounding.
+    tail = jnp.where(q > 1e12 * df, -q / 2, incomplete.log_tail(jnp.log(q / df), df / 2, None, 1))
+    return jnp.where(small, tail, jnp.log(jnp.where(small, 1, test.p_value)))
 
 
 def heterogeneity(data: Normal, *, covariates: ArrayLike | None = None) -> Heterogeneity:

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxeb.core.arrays import ArrayLike, as_float, broadcast
+from jaxeb.core.arrays import ArrayLike
 from jaxeb.core.batching import over_datasets
 from jaxeb.core.checks import Check, passes, require
 from jaxeb.core.status import Status
@@ -24,6 +24,19 @@ class ModeratedT(NamedTuple):
     df: Array
     p_value: Array
     s2_post: Array
+
+    @property
+    def log_p_value(self) -> Array:
+        """The natural logarithm of `p_value`, accurate where that has underflowed to 0."""
+        return _log_p_value(self.t, self.df)
+
+
+@jax.jit
+def _log_p_value(t: Array, df: Array) -> Array:
+    # t² has the F distribution on 1 and df degrees of freedom, whose logarithm is a beta's logit.
+    log_square = 2 * jnp.log(jnp.where(t != 0, jnp.abs(t), 1))
+    tail = incomplete.log_tail(log_square, jnp.full_like(t, 0.5), jnp.where(t != 0, df, 1) / 2, 1)
+    return jnp.where(t != 0, tail, 0)
 
 
 def moderated_t(
@@ -50,10 +63,8 @@ def moderated_t(
     """
     if not isinstance(variances, SampleVariance):
         raise ValueError("`variances` must be an `eb.SampleVariance(s2, df=df)`.")
-    estimate, unscaled_se = (
-        broadcast(name, as_float(name, value, variances.dtype), variances.shape)
-        for name, value in (("estimate", estimate), ("unscaled_se", unscaled_se))
-    )
+    estimate = variances.per_unit("estimate", estimate)
+    unscaled_se = variances.per_unit("unscaled_se", unscaled_se)
     require(_checks, variances, estimate, unscaled_se)
     result = fit(variances, InverseGammaPrior(), covariates=covariates, method="moments")
     fitted = result.mean, result.prior.given["dispersion"], result.status
@@ -96,10 +107,5 @@ def _test(
         / jnp.where(usable, se, 1)
         / jnp.sqrt(jnp.where(usable, s2, 1))
     )
-    # t² has the F distribution on 1 and df degrees of freedom, whose logarithm is a beta's logit.
-    log_square = 2 * jnp.log(jnp.where(t != 0, jnp.abs(t), 1))
-    tail = incomplete.tail_and_density(
-        log_square, jnp.full_like(t, 0.5), jnp.where(usable, df, 1) / 2, 1
-    )[0]
-    result = ModeratedT(t, df, jnp.where(t != 0, tail, 1), s2)
+    result = ModeratedT(t, df, jnp.exp(_log_p_value(t, df)), s2)
     return jax.tree.map(lambda x: jnp.where(valid, x, jnp.nan), result)

@@ -5,11 +5,11 @@ from jax import Array
 
 from jaxeb.core.batching import over_datasets
 from jaxeb.core.checks import Check, passes, require
+from jaxeb.numerics.linalg import average
 from jaxeb.numerics.order import sort
 from jaxeb.observations.base import require_kind
 from jaxeb.observations.normal import Normal
 from jaxeb.observations.poisson import Poisson
-from jaxeb.priors.pairs import average
 from jaxeb.rules.marginal import alike, through_fitted_marginal
 from jaxeb.rules.shrinking import Deviations
 

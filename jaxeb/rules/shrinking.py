@@ -9,6 +9,7 @@ from jax import Array, lax
 from jaxeb.core.arrays import ArrayLike, as_float, broadcast
 from jaxeb.core.batching import over_datasets
 from jaxeb.core.checks import Check, passes, require
+from jaxeb.core.frames import aligned_labels
 from jaxeb.core.pytree import Pytree
 from jaxeb.numerics.special import reciprocal
 from jaxeb.observations.base import require_kind
@@ -97,6 +98,7 @@ def apply_rule(
     require_kind(data, Normal)
     common = separate = None
     if target is not None:
+        aligned_labels(data._labels, target=(target, 0))
         target = as_float("target", target, data.dtype)
         # A target that all datasets share is not copied for each.
         if target.ndim > 1:

@@ -10,10 +10,10 @@ from jaxeb.core.arrays import ArrayLike, as_float, float_type
 from jaxeb.core.batching import over_datasets
 from jaxeb.core.checks import Check, passes, require
 from jaxeb.core.functions import Function
+from jaxeb.numerics.linalg import average
 from jaxeb.numerics.loops import select
 from jaxeb.observations.base import require_kind
 from jaxeb.observations.normal import Normal
-from jaxeb.priors.pairs import average
 from jaxeb.rules.lindsey import log_ratio_derivatives, with_two_derivatives
 from jaxeb.rules.marginal import alike, through_fitted_marginal
 
