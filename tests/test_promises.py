@@ -9,12 +9,35 @@ import pytest
 from features import all_features
 from numpy.testing import assert_allclose, assert_array_equal
 
+from jaxeb.core import batching
+from jaxeb.core.batching import FEWEST_INNERMOST
+
 FEATURES = all_features()
+COPIES = FEWEST_INNERMOST // 4  # enough datasets for the batch to be laid out in reverse
 
 
-def flat(tree, batch=(4,)):
+def flat(tree, batch_ndim=1):
     """All of a result's numbers, a row per dataset."""
-    return jnp.concatenate([jnp.reshape(x, (*batch, -1)) for x in jax.tree.leaves(tree)], axis=-1)
+    rows = [jnp.reshape(x, (*x.shape[:batch_ndim], -1)) for x in jax.tree.leaves(tree)]
+    return jnp.concatenate(rows, axis=-1)
+
+
+def repeated(tree):
+    return jax.tree.map(lambda x: np.concatenate([x] * COPIES), tree)
+
+
+@pytest.fixture(autouse=True)
+def strict_promotion():
+    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        yield
+
+
+@pytest.fixture
+def reversals(monkeypatch):
+    """Grows by one for each batch that is traced in the reversed layout."""
+    calls, original = [], batching.datasets_innermost
+    monkeypatch.setattr(batching, "datasets_innermost", lambda f: calls.append(f) or original(f))
+    return calls
 
 
 def arguments(feature, dtype):
@@ -36,7 +59,7 @@ def feature(request):
     return FEATURES[request.param]
 
 
-def test_float32_calls_agree_and_isolate_a_bad_dataset(feature):
+def test_float32_calls_agree_and_isolate_a_bad_dataset(feature, reversals):
     inputs = arguments(feature, "float32")
     direct = flat(feature.function(*inputs))
     assert direct.dtype == "float32"
@@ -52,8 +75,10 @@ def test_float32_calls_agree_and_isolate_a_bad_dataset(feature):
     with pytest.raises(ValueError, match=r"\[3"):
         feature.function(*with_a_bad_dataset(*inputs))
 
-    mapped = jax.jit(jax.vmap(lambda *one: flat(feature.function(*one), ())))
-    assert_allclose(mapped(*inputs), direct, rtol=2e-5, atol=2e-6)
+    mapped = jax.jit(jax.vmap(lambda *one: flat(feature.function(*one), 0)))
+    inputs = repeated(inputs)
+    assert_allclose(mapped(*inputs), repeated(direct), rtol=2e-5, atol=2e-6)
+    assert reversals
     beside_bad = mapped(*with_a_bad_dataset(*inputs))
     assert_array_equal(beside_bad[:3], mapped(*inputs)[:3])
     assert np.isnan(beside_bad[3]).all()
@@ -64,13 +89,13 @@ def test_float32_calls_agree_and_isolate_a_bad_dataset(feature):
 
 @pytest.mark.usefixtures("x64")
 def test_float64_derivatives_match_finite_differences(feature):
-    *inputs, where = arguments(feature, "float64")
+    *inputs, where = repeated(arguments(feature, "float64"))
     rng = np.random.default_rng(0)
     narrow = arguments(feature, "float32")
     traced = jax.eval_shape(lambda *inputs: flat(feature.function(*inputs)), *narrow)
     assert traced.dtype == "float32", "x64 must not widen float32 input"
     with jax.enable_x64(False):  # the float32 test has compiled this
-        single = flat(feature.function(*narrow))
+        single = repeated(flat(feature.function(*narrow)))
     weights = rng.normal(size=single.shape) / (1 + np.abs(single))
 
     def objective(inputs):

@@ -18,6 +18,7 @@ from jaxeb.core.sharding import Placement, across_devices, on_each_device, place
 from jaxeb.core.threads import even_length, on_all_cores, worth_threads
 from jaxeb.numerics.blocks import block_elements, largest_array
 from jaxeb.numerics.loops import recomputed
+from jaxeb.numerics.promotion import promoting
 
 Result = TypeVar("Result")
 
@@ -113,16 +114,18 @@ def _compiled(
     # `custom_vmap` has no reverse derivatives, so they go round it.
     differentiable = jax.custom_jvp(mappable)
     derivative = lambda primals, tangents: jvp_of_parts(run, primals, moving_parts(tangents))
-    differentiable.defjvp(derivative, symbolic_zeros=True)
+    differentiable.defjvp(promoting(derivative), symbolic_zeros=True)
     return differentiable(arguments, shared)
 
 
 @partial(jax.jit, static_argnums=(0, 1))
+@promoting
 def _one(function: Callable[..., Any], fixed: Any, arguments: Any, shared: Any) -> Any:
     """Compiled only so that JAX remembers the trace, which each transformation would repeat."""
     return function(*arguments, *shared, *fixed)
 
 
+@promoting
 def _in_blocks(
     function: Callable[..., Any],
     fixed: Any,

@@ -13,6 +13,7 @@ from jax.core import Tracer
 from jaxeb.core.arrays import is_traced
 from jaxeb.core.pytree import Pytree, static
 from jaxeb.core.sharding import gathered
+from jaxeb.numerics.promotion import promoting
 
 
 class Check(Pytree):
@@ -31,6 +32,7 @@ class Check(Pytree):
     values: Array | None = None
 
 
+@promoting
 def passes(checks: Iterable[Check]) -> Array:
     """Whether every check holds everywhere."""
     by_shape: dict[tuple[int, ...], Array] = {}
@@ -40,6 +42,7 @@ def passes(checks: Iterable[Check]) -> Array:
     return sum((jnp.sum(jnp.where(ok, 0.0, 1.0)) for ok in by_shape.values()), jnp.zeros(())) == 0
 
 
+@promoting
 def require(checks: Callable[..., Iterable[Check]], *arguments: Any) -> None:
     """Raise a `ValueError` for the first of `checks(*arguments)` that fails, unless traced.
 

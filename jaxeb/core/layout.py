@@ -17,6 +17,7 @@ from jax.extend import core
 
 from jaxeb.core.functions import jvp_of_parts, moving_parts
 from jaxeb.numerics.loops import recomputed, select
+from jaxeb.numerics.promotion import promoting
 
 Result = TypeVar("Result")
 
@@ -64,6 +65,7 @@ def _reverse(arrays: Sequence[Any]) -> list[Any]:
     return [x.T if jnp.ndim(x) > 1 else x for x in arrays]
 
 
+@promoting
 def _replay(program: Any, inputs: Sequence[Any]) -> list[Any]:
     jaxpr = program.jaxpr
     values = dict(
@@ -136,7 +138,7 @@ def _with_custom_derivatives(equation: Any, inputs: list[Any]) -> list[Any]:
         return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
     call = jax.custom_jvp(lambda *inputs: _replay(equation.params["call_jaxpr"], inputs))
-    call.defjvp(rule, symbolic_zeros=True)
+    call.defjvp(promoting(rule), symbolic_zeros=True)
     return call(*inputs)
 
 

@@ -11,6 +11,7 @@ from jaxeb.fitting.covariance_objective import Chart, Derivatives, Objective, Re
 from jaxeb.numerics.climb import follow
 from jaxeb.numerics.factors import eigh, transform
 from jaxeb.numerics.loops import remembered, select
+from jaxeb.numerics.promotion import promoting
 
 _NEWTON_STEPS = 200
 _MOST_TURNS = 60
@@ -142,6 +143,7 @@ def _stationary(objective: Objective, chart: Chart, free: Array) -> Array:
 
 
 @_stationary.defjvp
+@promoting
 def _stationary_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
     objective, chart, free = primals
     x = _stationary(*primals)  # recursion supplies higher derivatives

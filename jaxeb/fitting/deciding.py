@@ -109,12 +109,7 @@ def _observed(dataset: Dataset) -> Array:
 
 def signs_of(dataset: Dataset, threshold: Array, level: Array) -> Array:
     """The calls. The average risk grows with the cutoff, so a search spares a sort."""
-    sides = jnp.array([-1, 1], level.dtype)
-    posterior = dataset._posterior()
-    wrong = lax.map(lambda side: posterior.tail(threshold, side, True), sides)
-    if isinstance(dataset.learned, LearnedMixture):
-        wrong = dataset.learned.allowing_for_nulls(wrong, threshold, dataset._clean)
-    at_most, at_least = wrong
+    at_most, at_least = dataset.wrong_signs(threshold)
     usable = (
         _observed(dataset) & passes(threshold_checks(dataset.units.data, threshold)) & (level > 0)
     )

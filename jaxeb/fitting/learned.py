@@ -38,6 +38,10 @@ class Learned(Pytree):
         """The marginal posterior of each unit."""
         raise NotImplementedError
 
+    def wrong_signs(self, point: Array, units: Units) -> Array:
+        """Each unit's chances of being wrongly called above `point`, and below it."""
+        return self.posterior(units).both_tails(point)
+
     def cov(self, units: Units) -> Array:
         """The posterior covariance of each unit's θ, where that is a vector."""
         raise NotImplementedError

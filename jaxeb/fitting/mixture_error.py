@@ -67,7 +67,7 @@ def _log_likelihood_ratios(objective: Objective, x: Array, points: Array) -> Arr
         peak = at(x).log_marginals()
         ratio = lambda x: total(at(x).log_marginals() - peak)
         return lax.map(ratio, points, batch_size=at(x).tables_at_once)
-    weights = jax.vmap(lambda x: coordinates.filled(x).proportions())(points)
+    weights = jax.vmap(lambda x: at(x).weights)(points)
 
     def block_sum(ratios: Array, used: Array, _: Array) -> Array:
         return jnp.sum(jnp.where(used > 0, jnp.log(matmul(weights, ratios)), 0), axis=1)

@@ -142,11 +142,24 @@ def _point_normal(prior: PointNormalPrior, objective: Objective, optimizer: Opti
         values = lax.map(objective.value, candidates)
         start = candidates[jnp.argmax(jnp.where(jnp.isnan(values), -jnp.inf, values))]
         x, converged = climb(objective.value, start, (lower, upper), optimizer, origin=origin)
-        return x, converged, objective.value(x)
+        return (
+            x,
+            converged,
+            objective.value(x) - _remoteness(coordinates.filled(x)) / objective.count,
+        )
 
     xs, converged, values = lax.map(climb_from_best, _point_normal_scan(prior, objective))
     best = jnp.argmax(jnp.where(jnp.isnan(values), -jnp.inf, values))
     return Peak(xs[best], (xs[best] > lower) & (xs[best] < upper), converged[best])
+
+
+def _remoteness(prior: MixturePrior) -> Array | float:
+    """What a peak must gain for a slab far from most units: more than one outlier can give it."""
+    if prior._outliers is None:
+        return 0.0
+    _, centre, scale = prior._outliers
+    reach = jnp.hypot(prior.given["mean"] - centre, jnp.sqrt(prior.given["variance"])) / scale
+    return 5 * jnp.log(jnp.hypot(reach, 1))
 
 
 def _point_normal_scan(prior: PointNormalPrior, objective: Objective) -> Array:
@@ -164,4 +177,14 @@ def _point_normal_scan(prior: PointNormalPrior, objective: Objective) -> Array:
     }
     choices["mean"] -= objective.coordinates.origin / unit
     grids = jnp.meshgrid(*(choices[name] for name in prior.unknown), indexing="ij")
-    return jnp.stack(grids, axis=-1).reshape(len(grids[0]), -1, len(grids))
+    groups = jnp.stack(grids, axis=-1).reshape(len(grids[0]), -1, len(grids))
+    if prior._outliers is None:
+        return groups
+    # An outlier puts all those far from the other units, so one more group starts among them.
+    bulk = {
+        "null_weight": 0.2,
+        "mean": 0,
+        "variance": jnp.log1p((prior._outliers[2] / unit / 3) ** 2),
+    }
+    start = jnp.array([bulk[name] for name in prior.unknown], z.dtype)
+    return jnp.concatenate([groups, jnp.broadcast_to(start, groups[:1].shape)])

@@ -1,7 +1,7 @@
 """A mixture prior's log likelihood, as a function of one vector of its estimated fields."""
 
 import math
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,7 @@ from jaxeb.fitting.learned import Intervals
 from jaxeb.fitting.mixture_posteriors import MixturePosteriors
 from jaxeb.numerics.blocks import map_blocks, split
 from jaxeb.numerics.linalg import diagonal, inner_products, inverse_cholesky
+from jaxeb.priors.grids import Rough
 from jaxeb.priors.kernels import combine
 from jaxeb.priors.mixture import MixturePrior
 from jaxeb.priors.regression import Units
@@ -47,6 +48,11 @@ class Coordinates(Pytree):
     prior: MixturePrior
     origin: Array
     unit: Array
+
+    @classmethod
+    def of(cls, prior: MixturePrior, rough: Rough, origin: Array) -> Self:
+        """The coordinates for a prior whose grid is chosen."""
+        return cls(prior, *lax.stop_gradient((origin, rough.typical_se)))
 
     def _length(self, name: str) -> int:
         return getattr(
@@ -118,7 +124,9 @@ def log_marginals(prior: MixturePrior, units: Units, unit: Array) -> Array:
 
 def location_derivatives(prior: MixturePrior, units: Units, unit: Array) -> tuple[Array, Array]:
     """The log likelihood's slope, and minus its curvature, as the prior moves by one `unit`."""
-    kernels, weights, movers = prior.kernels(unit), prior.proportions(), prior.movers()
+    posteriors = MixturePosteriors.under(prior, unit, units)
+    kernels, weights = posteriors.kernels, posteriors.weights
+    movers = posteriors.per_row(prior.movers())
 
     def each(block: Units) -> tuple[Array, ...]:
         table = kernels.table(block)

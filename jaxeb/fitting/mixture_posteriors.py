@@ -34,7 +34,8 @@ class MixturePosteriors(Distribution):
     @classmethod
     def under(cls, prior: MixturePrior, unit: Array, units: Units) -> Self:
         """The posteriors if a filled-in prior were the truth."""
-        return cls(prior.kernels(unit), prior.proportions(), None, units)
+        kernels = prior.all_kernels(unit)
+        return cls(kernels, kernels.shares(prior.proportions()), None, units)
 
     @property
     def rows(self) -> int:
@@ -81,6 +82,21 @@ class MixturePosteriors(Distribution):
         on_block = lambda shares, table, *rest: member(self._tabulated(shares, table), *rest)
         return self._map(on_block, *per_unit)
 
+    def with_error(self, variance: Array | None, movers: Array | float) -> Self:
+        """Count the error in the components' estimated `mean`.
+
+        A point mass there would otherwise claim to know the sign of every null effect.
+        """
+        if variance is None:
+            return self
+        return self._replace(centre_error=self.per_row(movers) * variance)
+
+    def per_row(self, movers: Array | float) -> Array:
+        """A prior's `movers` as a column of the table."""
+        components = len(self.weights) - (self.kernels.outliers is not None)
+        ones = jnp.ones(components, self.weights.dtype)
+        return self.kernels.with_outliers(movers * ones, 0)[:, None]
+
     def mean_and_sd(self) -> tuple[Array, Array]:
         data, unit = self.units.data, self.kernels.unit
 
@@ -111,7 +127,7 @@ class MixturePosteriors(Distribution):
         def on_block(shares: Array, table: Table) -> Array:
             assert table.variances is not None
             null = jnp.asarray(table.on_prior >= 0.8)
-            z = (table.means - table.points) / self.kernels.unit / jnp.sqrt(table.variances)
+            z = (table.means - table.points[0]) / self.kernels.unit / jnp.sqrt(table.variances)
             tails = (jnp.where(null, 1, normal_tail_and_density(side * z)[0]) for side in (1, -1))
             return jnp.stack([jnp.sum(shares * tail, axis=0) for tail in tails], axis=1)
 

@@ -23,6 +23,7 @@ from jaxeb.numerics.climb import implicit_maximum
 from jaxeb.posteriors.mixture import draw_index
 from jaxeb.priors.grids import Rough
 from jaxeb.priors.mixture import MixturePrior
+from jaxeb.priors.outliers import OutlierTail
 from jaxeb.priors.regression import Units
 from jaxeb.priors.scale_mixture import ScaleMixturePrior
 
@@ -33,24 +34,31 @@ _FEWEST_UNITS = {"map": 4, "ml": 2}
 def _learn_mixture(
     prior: MixturePrior, units: Units, method: str, options: Options
 ) -> tuple[Learned, MixturePrior, Array]:
-    rough, unknown = Rough.of(units), prior.unknown
-    origin = rough.densest() if "mean" in unknown else jnp.zeros_like(rough.count)
-    coordinates = Coordinates(
-        prior.gridded(units, rough), *lax.stop_gradient((origin, rough.typical_se))
-    )
+    rough, unknown = Rough.of(units, resolving=prior.on_grid), prior.unknown
     if not unknown:
-        learned = LearnedMixture(jnp.array(True), coordinates, jnp.zeros(0, origin.dtype), method)
+        coordinates = Coordinates.of(
+            prior.gridded(units, rough), rough, jnp.zeros_like(rough.count)
+        )
+        learned = LearnedMixture(
+            jnp.array(True), coordinates, jnp.zeros(0, units.data.dtype), method
+        )
         return learned, learned.prior.for_users(), jnp.array(Status.OK, jnp.int32)
 
+    origin, gridded = rough.densest(), prior.gridded(units, rough)
+    tail = OutlierTail.of(rough, origin) if method == "map" else None
+    if tail is not None and not prior.spans_the_data:
+        gridded = gridded.with_outliers(tail)
+    coordinates = Coordinates.of(gridded, rough, origin)
     objective = _objective(coordinates, units, rough, method)
     search = lambda objective: find_peak(objective.coordinates.prior, objective, options.optimizer)
     peak = one_at_a_time(search, lax.stop_gradient(objective))
     x = implicit_maximum(_value, peak.x, objective, peak.free)
+
     filled, pooled = coordinates.filled(x), rough.count >= _FEWEST_UNITS[method]
     error = location_error(filled, objective) if "mean" in unknown else None
-    learned = LearnedMixture(pooled, coordinates, x, method, error)
+    learned = LearnedMixture(pooled, coordinates, x, method, error, outliers=tail)
     status = status_of(~pooled, peak.converged, _is_one_point(filled, coordinates.unit))
-    return learned, filled.for_users(), status
+    return learned, learned.prior.for_users(), status
 
 
 def _objective(coordinates: Coordinates, units: Units, rough: Rough, method: str) -> Objective:
@@ -75,6 +83,7 @@ class LearnedMixture(Learned):
     Attributes:
         location_error: The variance of `mean` in unit², if it is estimated.
         others: Priors that the data would also allow, once `for_draws` has found them.
+        outliers: The tail that "map" puts beside the components.
     """
 
     coordinates: Coordinates
@@ -82,11 +91,15 @@ class LearnedMixture(Learned):
     method: str = static()
     location_error: Array | None = None
     others: Alternatives | None = None
+    outliers: OutlierTail | None = None
 
     @property
     def prior(self) -> MixturePrior:
         """With every field filled in."""
-        return self.coordinates.filled(self.x)
+        prior = self.coordinates.filled(self.x)
+        if self.location_error is not None:
+            prior = prior._replace(_mean_sd=self.coordinates.unit * jnp.sqrt(self.location_error))
+        return prior if self.outliers is None else prior.with_outliers(self.outliers)
 
     def _at_peak(self, units: Units) -> MixturePosteriors:
         return MixturePosteriors.under(self.prior, self.coordinates.unit, units)
@@ -99,33 +112,29 @@ class LearnedMixture(Learned):
         return link.inverse(link.clipped(mean) + units.offset)
 
     def posterior(self, units: Units) -> MixturePosteriors:
-        posteriors = self._at_peak(units)
-        if self.location_error is None:
-            return posteriors
-        # A point mass at an estimated mean would claim to know the sign of every null effect.
-        return posteriors._replace(centre_error=self.prior.movers() * self.location_error)
+        return self._at_peak(units).with_error(self.location_error, self.prior.movers())
 
-    def allowing_for_nulls(self, wrong: Array, point: Array, units: Units) -> Array:
-        """Raise each unit's P(θ ≤ point) and P(θ ≥ point), if a fitted peak may be exactly there.
+    def wrong_signs(self, point: Array, units: Units) -> Array:
+        """As for any prior, but alike for a fit and for its prior when that is handed back.
 
         A scale mixture can't tell its point mass from its narrowest normals, and an estimated
         `mean` never falls exactly on the point. Either would give null effects a sign.
         """
-        if not self.x.size or not isinstance(self.prior, ScaleMixturePrior):
+        prior, unit = self.prior, self.coordinates.unit
+        error = None if prior._mean_sd is None else (prior._mean_sd / unit) ** 2
+        wrong = self._at_peak(units).with_error(error, prior.movers()).both_tails(point)
+        if not isinstance(prior, ScaleMixturePrior):
             return wrong
-        unit, error = self.coordinates.unit, self.location_error
-        gap = (
-            self.prior.given["mean"] + (0 if units.offset is None else units.offset) - point
-        ) / unit
+        gap = (prior.given["mean"] + (0 if units.offset is None else units.offset) - point) / unit
         # Savage and Dickey's chance, from odds of 10 to 1 against a mean within about one `unit`.
         chance = (
             gap == 0
             if error is None
             else jax.nn.sigmoid((jnp.log(100 + 100 / error) - gap**2 / error) / 2)
         )
-        centred = self.prior._replace(mean=jnp.zeros_like(unit))
+        centred = prior._replace(mean=jnp.zeros_like(unit))
         null = MixturePosteriors.under(centred, unit, units._replace(offset=point)).wrong_signs()
-        return jnp.where(self.pooled, (1 - chance) * wrong + chance * null, wrong)
+        return (1 - chance) * wrong + chance * null
 
     def shrinkage(self, units: Units) -> Array:
         """Around one centre, its weight. On a grid, the share of the sampling variance removed."""
@@ -163,7 +172,8 @@ class LearnedMixture(Learned):
         choices, keys = jax.vmap(jax.random.split, out_axes=1)(keys)
         points = self.others.points[jax.vmap(draw_index, (0, None))(choices, self.others.chances)]
         if coordinates.only_weights:
-            return peak.draws(keys, jax.vmap(lambda x: coordinates.filled(x).proportions())(points))
+            proportions = jax.vmap(lambda x: coordinates.filled(x).proportions())(points)
+            return peak.draws(keys, peak.kernels.shares(proportions))
         draw = lambda pair: self._replace(x=pair[1])._at_peak(units).sample(pair[0])
         return lax.map(draw, (keys, points), batch_size=peak.tables_at_once)
 

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxeb.core.arrays import lengthened
 from jaxeb.core.pytree import Pytree
 from jaxeb.fitting.learned import Intervals, Learned
 from jaxeb.numerics.loops import batch_max
@@ -71,11 +72,17 @@ class Dataset(Pytree):
         return self.or_nan(jnp.where(jnp.isnan(x), jnp.nan, tail))
 
     def false_sign_rate(self) -> Array:
-        posterior, sides = self._posterior(), jnp.array([-1, 1], self.units.data.dtype)
         zero = jnp.zeros_like(self.units.data.raw)
-        return self.or_nan(
-            lax.map(lambda side: posterior.tail(zero, side, True), sides).min(axis=0)
-        )
+        return self.or_nan(self._posterior().both_tails(zero).min(axis=0))
+
+    def wrong_signs(self, point: Array) -> Array:
+        """For observed units, the chances of being wrongly called above `point`, and below it."""
+        even = self._replace(units=self.units.evened())._clean
+        padded = lengthened(point, *even.data.shape)
+        raw = even.data.raw_distribution().both_tails(padded)
+        return jnp.where(self.learned.pooled, self.learned.wrong_signs(padded, even), raw)[
+            :, : len(point)
+        ]
 
     def quantiles(self, near: tuple[Array, Array], tail: Array, sides: Array) -> tuple[Array, ...]:
         """For each side, the point with probability `tail` beyond it."""

@@ -12,6 +12,7 @@ from jax import Array, lax
 from jaxeb.numerics.factors import eigh
 from jaxeb.numerics.linalg import diagonal, inverse_cholesky, matmul, solve
 from jaxeb.numerics.loops import remembered
+from jaxeb.numerics.promotion import promoting
 
 _NEWTON_STEPS = 200
 _OTHER_STEPS = 5000
@@ -141,6 +142,7 @@ def implicit_maximum(
 
 
 @implicit_maximum.defjvp
+@promoting
 def _implicit_maximum_jvp(
     value: Callable[[Array, Any], Array], primals: Any, tangents: Any
 ) -> tuple[Array, Array]:

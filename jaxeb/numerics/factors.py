@@ -9,6 +9,7 @@ from jax import Array, lax
 
 from jaxeb.numerics.blocks import one_at_a_time
 from jaxeb.numerics.linalg import diagonal, inverse_cholesky, matmul
+from jaxeb.numerics.promotion import promoting
 from jaxeb.numerics.special import safe_sqrt
 
 _MOST_CANCELLATION = 8  # the factor by which a whitener's last pass may magnify rounding
@@ -117,6 +118,7 @@ def whitener(matrix: Array, root: Array) -> tuple[Array, Array]:
 
 
 @whitener.defjvp
+@promoting
 def _whitener_jvp(primals: Any, tangents: Any) -> Any:
     factor, log_det = whitener(*primals)
     change = product(product(factor, tangents[0]), factor.mT)

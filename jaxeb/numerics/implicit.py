@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxeb.numerics.promotion import promoting
+
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
 def implicit_root(
@@ -22,6 +24,7 @@ def implicit_root(
 
 
 @implicit_root.defjvp
+@promoting
 def _implicit_root_jvp(
     residual: Callable[[Array, Any], Array], primals: Any, tangents: Any
 ) -> tuple[Array, Array]:

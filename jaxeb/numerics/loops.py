@@ -11,6 +11,8 @@ from jax import Array, lax
 from jax.ad_checkpoint import checkpoint_name
 from jax.custom_batching import custom_vmap
 
+from jaxeb.numerics.promotion import promoting
+
 Term = TypeVar("Term")
 
 _ROWS_PER_SKIP = 4
@@ -66,6 +68,7 @@ def sum_first(term: Callable[[Any, Any], Term], rows: Any, inputs: Any, count: A
 
 
 @sum_first.defjvp
+@promoting
 def _sum_first_jvp(term: Callable[..., Any], primals: Any, tangents: Any) -> Any:
     count = primals[2]
 
@@ -97,6 +100,7 @@ def tabulated(
 
 
 @tabulated.defjvp
+@promoting
 def _tabulated_jvp(function: Callable[..., Any], primals: Any, tangents: Any) -> Any:
     _, rows, inputs, count = primals
 

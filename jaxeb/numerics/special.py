@@ -11,6 +11,8 @@ import numpy as np
 import scipy.special
 from jax import Array
 
+from jaxeb.numerics.promotion import promoting
+
 
 def polynomial(coefficients: Sequence[Any], x: Array) -> Array:
     """Horner's rule, lowest power first. Unlike `jnp.polyval` it has no loop, so it fuses."""
@@ -71,6 +73,7 @@ def shares(a: Array, b: Array) -> tuple[Array, Array]:
 
 
 @shares.defjvp
+@promoting
 def _shares_jvp(primals: Any, tangents: Any) -> Any:
     (a, b), (da, db) = primals, tangents
     first, second = shares(a, b)

@@ -1,7 +1,7 @@
 """The interface of a distribution of θ, and the ways to wrap one."""
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxeb.core.arrays import lengthened
 from jaxeb.core.pytree import Pytree, static
@@ -22,6 +22,10 @@ class Distribution(Pytree):
     def tail(self, x: Array, side: Array | int, inclusive: bool) -> Array:
         """The probability beyond `x`; `inclusive` counts a point mass at `x` too."""
         raise NotImplementedError
+
+    def both_tails(self, x: Array) -> Array:
+        """P(θ ≤ x) and P(θ ≥ x)."""
+        return lax.map(lambda side: self.tail(x, side, True), jnp.array([-1, 1], x.dtype))
 
     def quantile(self, probability: Array, side: Array | int, near: tuple[Array, Array]) -> Array:
         """The point with `probability` ≤ 1/2 beyond it. `near` is a rough mean and sd."""

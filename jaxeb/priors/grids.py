@@ -2,12 +2,15 @@
 
 import math
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxeb.core.pytree import Pytree
+from jaxeb.numerics.implicit import implicit_root
 from jaxeb.numerics.linalg import average
 from jaxeb.numerics.order import sort
+from jaxeb.numerics.roots import find_root
 from jaxeb.posteriors.links import IDENTITY
 from jaxeb.priors.regression import Units
 
@@ -21,6 +24,7 @@ class Rough(Pytree):
     Attributes:
         used: Which units the prior is learned from. The others' estimates are 0.
         typical_se: The geometric mean of their standard errors.
+        resolved_se: The se at which k equal units would show the prior in as much detail.
     """
 
     estimate: Array
@@ -28,9 +32,11 @@ class Rough(Pytree):
     used: Array
     count: Array
     typical_se: Array
+    resolved_se: Array
 
     @classmethod
-    def of(cls, units: Units) -> "Rough":
+    def of(cls, units: Units, resolving: bool = False) -> "Rough":
+        """`resolved_se` is just `typical_se`, unless `resolving`."""
         (estimate, se), used = units.data.rough(), units.data.instructive
         estimate = estimate if units.offset is None else estimate - units.offset
         count = jnp.sum(used, dtype=se.dtype)
@@ -41,19 +47,53 @@ class Rough(Pytree):
         for _ in range(3):
             typical += mean(jnp.clip(logs - typical, -3, 3))
         typical, estimate = jnp.exp(typical), jnp.where(used, estimate, 0)
-        if units.data.link is IDENTITY:
+        rough = cls(estimate, se, used, count, typical, typical)
+        if resolving:
+            rough = rough._resolved(units.data.link is IDENTITY)
+        elif units.data.link is IDENTITY:
             # Nor must the noise in such a unit stretch the grid.
-            weights = 1 / (1 + jnp.minimum(se / typical, 1e15) ** 2)
-            centre = mean(weights * estimate) / jnp.where(count > 0, mean(weights), 1)
-            slack = 3 * jnp.maximum(se - 4 * typical, 0)
+            centre, slack = rough._centre(typical), 3 * jnp.maximum(se - 4 * typical, 0)
             near = jnp.abs(estimate - centre) < slack
             pulled = jnp.where(near, centre, estimate - jnp.sign(estimate - centre) * slack)
-            estimate = jnp.where(used, pulled, 0)
-        rough = cls(estimate, se, used, count, typical)
+            rough = rough._replace(estimate=jnp.where(used, pulled, 0))
         for side, end in ((1, units.data.link.lowest), (-1, units.data.link.highest)):
             if math.isfinite(end):
                 rough = rough._bounded(units.data.raw == end, side)
         return rough
+
+    def _weighted_mean(self, values: Array, weights: Array) -> Array:
+        return average(weights * values, self.used) / (average(weights, self.used) + 1e-30)
+
+    def _centre(self, scale: Array) -> Array:
+        return self._weighted_mean(self.estimate, 1 / (1 + jnp.minimum(self.se / scale, 1e15) ** 2))
+
+    def _resolved(self, rescale: bool) -> "Rough":
+        """Let precise units set the scale, if they show a prior narrower than the typical se.
+
+        With `rescale`, each noisier estimate moves to where it would lie if it were as precise.
+        """
+        finest = _resolved_se(self.se, self.used, self.count, self.typical_se)
+        centre, noise = self._centre(finest), jnp.minimum(self.se / finest, 1e6)
+        gaps = (self.estimate - centre) / finest
+        # The precise units' sd, from the mean of their logarithms so that outliers count little.
+        weights = (1 + noise**2) ** -2
+        width = 1.6 * jnp.exp(self._weighted_mean(jnp.log(jnp.hypot(gaps, 0.25)), weights))
+        # The prior's variance, on the high side where only a few units show it.
+        doubt = self._weighted_mean(weights, weights) / (
+            jnp.sum(jnp.where(self.used, weights, 0)) + 1e-30
+        )
+        variance = jnp.maximum(width**2 * (1 + 8 * doubt) - 1, 0)
+        wanted = jnp.sqrt(variance + jnp.maximum(finest / self.typical_se, 0.5) ** 2)
+        resolved = self._replace(resolved_se=jnp.minimum(self.typical_se, finest * wanted))
+        if not rescale:
+            return resolved
+        total = jnp.sqrt(variance + noise**2 + 1e-12)
+        # A unit that is further out than chance allows is left where it is.
+        real = jnp.clip(jnp.abs(gaps) / total - jnp.sqrt(2 * jnp.log(self.count + 2)) - 0.3, 0, 1)
+        moved = self.estimate - (1 - real) * jnp.maximum(1 - wanted / total, 0) * (
+            self.estimate - centre
+        )
+        return resolved._replace(estimate=jnp.where(self.used, moved, 0))
 
     def _bounded(self, at_end: Array, side: int) -> "Rough":
         """A count of 0 on little exposure is no reason to extend the grid to high rates."""
@@ -78,6 +118,34 @@ class Rough(Pytree):
 
         middle = jnp.sum(self.estimate / jnp.maximum(self.count, 1))
         return lax.fori_loop(0, 10, reweigh, middle)
+
+
+def _smoothing_ratio(count: Array) -> Array:
+    """The bandwidth over the se, for equal units and a narrow prior."""
+    return 0.3 + 1.3 * jnp.maximum(count, 1) ** -0.4
+
+
+def _resolved_se(se: Array, used: Array, count: Array, typical: Array) -> Array:
+    """A unit holds (h²/(h² + se²))² of all there is to know about smoothing by h. Match the total.
+
+    So the precise units decide, but one alone can't.
+    """
+    logs = jnp.clip(jnp.log(se / typical), -15, 15)
+    inputs = (logs, used, jnp.log(_smoothing_ratio(count)))
+    constant = lax.stop_gradient(inputs)
+
+    def propose(x: Array) -> tuple[Array, Array, Array]:
+        excess, slope = jax.jvp(lambda x: _excess_detail(x, constant), (x,), (jnp.ones_like(x),))
+        return -excess / slope, excess < 0, excess**2 < jnp.finfo(x.dtype).eps
+
+    root = find_root(propose, jnp.zeros_like(typical), 2.0, done=count == 0)
+    return typical * jnp.exp(implicit_root(_excess_detail, root, inputs, count > 0))
+
+
+def _excess_detail(x: Array, inputs: tuple[Array, Array, Array]) -> Array:
+    logs, used, log_ratio = inputs
+    detail = lambda log_se: jax.nn.sigmoid(2 * (log_ratio - log_se)) ** 2
+    return jnp.log((average(detail(logs - x), used) + 1e-30) / detail(0))
 
 
 def scale_grid(rough: Rough, centre: Array, size: int) -> Array:
@@ -106,7 +174,7 @@ def support_grid(units: Units, rough: Rough, values: Array, size: int) -> tuple[
 
     An outlier then costs the bulk of the data a few points, however far away it is.
     """
-    data, margin = units.data, _MARGIN * rough.typical_se
+    data, margin = units.data, _MARGIN * rough.resolved_se
 
     def beyond(end: float, last: Array, side: int) -> Array:
         """A count of 0 allows any θ near the end of its range, down to what k units can detect."""
@@ -119,7 +187,7 @@ def support_grid(units: Units, rough: Rough, values: Array, size: int) -> tuple[
     def shorten(_: Array, longest: Array) -> Array:
         """A gap keeps two spacings, so that the units on each side of it have a point nearby."""
         spacing = (jnp.sum(jnp.minimum(gaps, longest)) + below + above) / (size - 1)
-        return jnp.maximum(2 * spacing, _LONGEST_GAP * rough.typical_se)
+        return jnp.maximum(2 * spacing, _LONGEST_GAP * rough.resolved_se)
 
     longest = lax.fori_loop(0, 12, shorten, jnp.full_like(margin, jnp.inf))
     along = jnp.cumsum(jnp.minimum(gaps, longest))
@@ -136,5 +204,5 @@ def bandwidth(rough: Rough, values: Array) -> Array:
     count = jnp.maximum(rough.count, 1)
     quarter = ((count - 1) / 4).astype(jnp.int32)
     spread = (values[count.astype(jnp.int32) - 1 - quarter] - values[quarter]) / 1.35
-    by_noise = rough.typical_se * (0.3 + 1.3 * count**-0.4)
+    by_noise = rough.resolved_se * _smoothing_ratio(count)
     return by_noise * jnp.sqrt(1 + (0.5 * count**-0.2 * spread / by_noise) ** 2)

@@ -9,11 +9,13 @@ from jax import Array, lax
 
 from jaxeb.core.pytree import Pytree
 from jaxeb.numerics.linalg import matmul
+from jaxeb.numerics.loops import select
 from jaxeb.numerics.special import safe_sqrt, shares
 from jaxeb.numerics.stirling import HALF_LOG_TWO_PI
 from jaxeb.observations.base import Observation
 from jaxeb.observations.normal import Normal
 from jaxeb.posteriors.links import FAR
+from jaxeb.priors.outliers import OutlierTail
 from jaxeb.priors.regression import Units
 
 _NODES = {4: 9, 8: 17}  # of Gauss and Hermite's rule, by the float type's size
@@ -58,11 +60,24 @@ class Kernels(Pytree):
         points: Their centres, on the scale of θ.
         variances: In `unit`², and 0 for a point mass. None if all are known to be point masses.
         unit: A typical standard error on the link scale. In it, squares don't overflow.
+        outliers: If given, it is one more component, and the table's last row.
     """
 
     points: Array
     variances: Array | None
     unit: Array
+    outliers: OutlierTail | None = None
+
+    def with_outliers(self, values: Array, last: Array | float) -> Array:
+        """Values for the components, along the last axis, and `last` for the outliers' row."""
+        if self.outliers is None:
+            return values
+        return jnp.concatenate([values, jnp.full_like(values[..., :1], last)], axis=-1)
+
+    def shares(self, proportions: Array) -> Array:
+        """Each row's prior weight, given the components' proportions."""
+        faint = 0.0 if self.outliers is None else self.outliers.weight
+        return self.with_outliers((1 - faint) * proportions, faint)
 
     def depth(self, data: Observation) -> int:
         """How many values each entry of a table is computed from."""
@@ -75,25 +90,42 @@ class Kernels(Pytree):
         An entry may be rough if it is negligible beside another of its unit, under `weights` that
         are equal unless given.
         """
-        data, points = units.data, self.points[:, None]
-        centres = data.link.clipped(points)
-        inside = (points > data.link.lowest) & (points < data.link.highest)
+        data, link = units.data, units.data.link
+        per_row = lambda x: x[:, None]
+        if self.outliers is not None:
+            size = max(len(self.points), len(self.variances))  # type: ignore[arg-type]
+            per_row = lambda x: self.with_outliers(jnp.broadcast_to(x, size), 0.5)[:, None]
+        points = per_row(self.points)
+        variances = per_row(jnp.zeros(1, data.dtype) if self.variances is None else self.variances)
+        centres, inside = link.clipped(points), (points > link.lowest) & (points < link.highest)
         if units.offset is not None:
             centres = jnp.where(inside, centres + units.offset, centres)
-            points = jnp.where(inside, data.link.inverse(jnp.where(inside, centres, 0)), points)
+            points = jnp.where(inside, link.inverse(jnp.where(inside, centres, 0)), points)
+        extra: Array | float = 0.0
+        if self.outliers is not None:
+            last = np.arange(len(points))[:, None] == size
+            centre, sd, log_weight = self.outliers.stand_in(units, _noisiest(data) * self.unit)
+            centres, points = select(last, (centre, link.inverse(centre)), (centres, points))
+            variances = jnp.where(last, (sd / self.unit) ** 2, variances)
+            extra = jnp.where(last, jnp.where(data.instructive, log_weight, _IMPOSSIBLE), 0)
         if _has_closed_form(data):
-            variances = jnp.zeros(1, data.dtype) if self.variances is None else self.variances
-            table = _closed_form(data, points, variances[:, None], self.unit)
+            table = _closed_form(data, points, variances, self.unit)
             if self.variances is None:
                 table = Table(table.log_likelihood, points, centres)
         elif self.variances is None:
             table = Table(data.log_density(points), points, centres)
         else:
-            sd = jnp.where(inside, safe_sqrt(self.variances)[:, None], 0)
+            sd = jnp.where(inside, safe_sqrt(variances), 0)
             weights = jnp.ones(1, data.dtype) if weights is None else weights
-            table = _by_quadrature(data, points, centres, sd, self.unit, weights[:, None])
-        logs = jnp.where(table.log_likelihood < _IMPOSSIBLE, _IMPOSSIBLE, table.log_likelihood)
-        return table._replace(log_likelihood=jnp.where(data.observed, logs, 0))
+            log_weights = jnp.log(lax.stop_gradient(weights))[:, None] + extra
+            table = _by_quadrature(data, points, centres, sd, self.unit, log_weights)
+        logs = jnp.where(data.observed, table.log_likelihood, 0) + extra
+        return table._replace(log_likelihood=jnp.where(logs < _IMPOSSIBLE, _IMPOSSIBLE, logs))
+
+
+def _noisiest(data: Observation) -> float:
+    """The largest ratio of standard errors whose square is safe."""
+    return float(jnp.finfo(data.dtype).eps) ** -1.5
 
 
 def _has_closed_form(data: Observation) -> TypeGuard[Normal]:
@@ -101,7 +133,7 @@ def _has_closed_form(data: Observation) -> TypeGuard[Normal]:
 
 
 def _closed_form(data: Normal, points: Array, variances: Array, unit: Array) -> Table:
-    limit = float(jnp.finfo(data.dtype).eps) ** -1.5
+    limit = _noisiest(data)
     # A unit that is too noisy to square has the same likelihood under every component.
     faint = ~data.observed | (data.se > limit * unit)
     noise = jnp.clip(data.se / unit, 1 / limit, limit) ** 2
@@ -117,11 +149,11 @@ def _closed_form(data: Normal, points: Array, variances: Array, unit: Array) -> 
 
 
 def _by_quadrature(
-    data: Observation, points: Array, centres: Array, sd: Array, unit: Array, weights: Array
+    data: Observation, points: Array, centres: Array, sd: Array, unit: Array, log_weights: Array
 ) -> Table:
     """Gauss-Hermite quadrature around each posterior's mode, in u = (link(θ) − centre)/sd."""
     inputs = (data, points, centres, sd * unit)
-    mode, width = _mode(*lax.stop_gradient((*inputs, weights)))
+    mode, width = _mode(*lax.stop_gradient((*inputs, log_weights)))
     rule, widths = np.polynomial.hermite_e.hermegauss(_NODES[data.dtype.itemsize])
     nodes = rule[:, None, None].astype(data.dtype)
     log_rule = np.log(widths / math.sqrt(2 * math.pi)) + rule**2 / 2
@@ -157,7 +189,7 @@ def _integrand(
 
 
 def _mode(
-    data: Observation, points: Array, centres: Array, sd: Array, weights: Array
+    data: Observation, points: Array, centres: Array, sd: Array, log_weights: Array
 ) -> tuple[Array, Array]:
     """Newton's method by parabolas through three points, which needs no derivatives."""
     estimate, se = data.rough()
@@ -175,7 +207,7 @@ def _mode(
         moving &= jnp.isfinite(step) & (jnp.abs(middle) * jnp.finfo(mode.dtype).eps < 0.01)
         new = jnp.where(moving, mode + step, mode), jnp.where(moving, width / jnp.sqrt(bend), width)
         # The slowest to settle are the least likely, and the peak's height can be foreseen.
-        height = middle + jnp.log(weights * width)
+        height = middle + log_weights + jnp.log(width)
         rise = (right - left) ** 2 / jnp.maximum(4 * bend, 8 * width**2)
         moving &= height + rise > jnp.max(height, axis=0) - _NEGLIGIBLE
         return *new, moving & ((jnp.abs(step) > width / 4) | (jnp.abs(bend - 1) > 0.5)), count + 1

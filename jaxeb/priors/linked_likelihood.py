@@ -19,6 +19,7 @@ from jaxeb.numerics.linalg import (
     weighted_gram,
 )
 from jaxeb.numerics.loops import batch_max, remembered, select
+from jaxeb.numerics.promotion import promoting
 from jaxeb.posteriors.links import FAR
 from jaxeb.priors.conjugate import Likelihood, Model, Node, log_reference_ratio
 from jaxeb.priors.linked_integral import integrate
@@ -270,6 +271,7 @@ _mode = jax.custom_jvp(_newton, nondiff_argnums=(2,))
 
 
 @_mode.defjvp
+@promoting
 def _mode_jvp(restricted: bool, primals: Any, tangents: Any) -> tuple[Array, Array]:
     coef = _mode(*primals, restricted)  # recursion supplies higher derivatives
     system = lambda likelihood, spread: likelihood._system(coef, spread, restricted)

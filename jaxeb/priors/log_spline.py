@@ -49,7 +49,7 @@ class LogSplinePrior(OnGrid):
     size: int = static()
     _basis: Array | None = dataclasses.field(default=None, init=False)  # set only inside `fit`
 
-    field_ndim: ClassVar[Mapping[str, int]] = {"support": 1, "spline_coef": 1}
+    field_ndim: ClassVar[Mapping[str, int]] = {"support": 1, "spline_coef": 1, "_outliers": 1}
     estimable: ClassVar[tuple[str, ...]] = ("spline_coef",)
 
     def __init__(

@@ -1,5 +1,6 @@
 """What the priors that are finite mixtures share."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
@@ -17,6 +18,7 @@ from jaxeb.posteriors.mixture import draw_index
 from jaxeb.priors.base import Prior
 from jaxeb.priors.grids import Rough, ordered, support_grid
 from jaxeb.priors.kernels import Kernels
+from jaxeb.priors.outliers import OutlierTail
 from jaxeb.priors.regression import Units
 
 MAX_GRID = 2000
@@ -28,6 +30,10 @@ class MixturePrior(Prior):
 
     _link: Link | None = static(default=None, init=False)  # from the data; None for the identity
 
+    # What a fit learned beside the public fields, so that its prior acts alike when handed back.
+    _outliers: Array | None = dataclasses.field(default=None, init=False)  # an `OutlierTail`
+    _mean_sd: Array | None = dataclasses.field(default=None, init=False)
+
     methods: ClassVar[tuple[str, ...]] = ("map", "ml")
 
     estimable: ClassVar[tuple[str, ...]]
@@ -38,6 +44,20 @@ class MixturePrior(Prior):
 
     on_grid: ClassVar[bool] = False
     """Whether the components lie along a `support`, and not around one centre."""
+
+    spans_the_data: ClassVar[bool] = True
+    """Whether it has a component for any outlier that it is learned from."""
+
+    def with_outliers(self, tail: OutlierTail) -> Self:
+        """A copy with a faint tail beside its components."""
+        return self._replace(_outliers=jnp.stack(tail))
+
+    def all_kernels(self, unit: Array) -> Kernels:
+        """The components, and the outliers' tail if there is one."""
+        kernels = self.kernels(unit)
+        if self._outliers is None or kernels.variances is None:
+            return kernels
+        return kernels._replace(outliers=OutlierTail(*self._outliers))
 
     @property
     def unknown(self) -> tuple[str, ...]:
@@ -215,6 +235,11 @@ class OnGrid(MixturePrior):
             # Any narrower, and the prior would draw precise units towards the grid's points.
             bandwidth = jnp.maximum(self._smoothing(rough, values), 0.6 * spacing)
         return self._replace(support=support, bandwidth=bandwidth)
+
+    def with_outliers(self, tail: OutlierTail) -> Self:
+        # A bandwidth of 0 asks for θ to lie on the grid.
+        weight = jnp.where(self.given["bandwidth"] > 0, tail.weight, 0)
+        return super().with_outliers(tail._replace(weight=weight))
 
     def _smoothing(self, rough: Rough, values: Array) -> Array | float:
         """The default bandwidth on a fine enough grid, given the `ordered` estimates."""

@@ -36,7 +36,7 @@ class NonparametricPrior(OnGrid, FreeWeights):
     weights: Array | None
     size: int = static()
 
-    field_ndim: ClassVar[Mapping[str, int]] = {"support": 1, "weights": 1}
+    field_ndim: ClassVar[Mapping[str, int]] = {"support": 1, "weights": 1, "_outliers": 1}
     estimable: ClassVar[tuple[str, ...]] = ("weights",)
 
     def __init__(

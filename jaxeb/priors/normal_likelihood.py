@@ -18,6 +18,7 @@ from jaxeb.numerics.linalg import (
     weighted_gram,
 )
 from jaxeb.numerics.loops import batch_max, select
+from jaxeb.numerics.promotion import promoting
 from jaxeb.numerics.special import reciprocal
 from jaxeb.observations.normal import Normal
 from jaxeb.priors.conjugate import Likelihood, Model, Node, log_reference_ratio
@@ -158,6 +159,7 @@ _gain = jax.custom_jvp(NormalLikelihood._log_ratio)
 
 
 @_gain.defjvp
+@promoting
 def _gain_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
     """The plain value's derivative is as accurate, and half the work. The peak's is left out."""
     value = lambda likelihood, node: likelihood.value(node.spread, True)

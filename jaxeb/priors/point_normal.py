@@ -1,5 +1,6 @@
 """The spike-and-slab prior: most effects are exactly 0, and the rest are normal."""
 
+from collections.abc import Mapping
 from typing import ClassVar
 
 import jax.numpy as jnp
@@ -36,6 +37,8 @@ class PointNormalPrior(MixturePrior):
 
     observation: ClassVar[type[Observation]] = Normal
     estimable: ClassVar[tuple[str, ...]] = ("null_weight", "mean", "variance")
+    field_ndim: ClassVar[Mapping[str, int]] = {"_outliers": 1}
+    spans_the_data: ClassVar[bool] = False
 
     def __init__(
         self,
@@ -59,7 +62,7 @@ class PointNormalPrior(MixturePrior):
         return jnp.stack([self.given["null_weight"], 1 - self.given["null_weight"]])
 
     def movers(self) -> Array:
-        return jnp.array([[0], [1]], self.given["mean"].dtype)
+        return jnp.array([0, 1], self.given["mean"].dtype)
 
     def log_hyperprior(self, unit: Array, unknown: tuple[str, ...], method: str) -> Array | float:
         total: Array | float = 0.0

@@ -41,7 +41,7 @@ class ScaleMixturePrior(FreeWeights):
     size: int = static()
 
     observation: ClassVar[type[Observation]] = Normal
-    field_ndim: ClassVar[Mapping[str, int]] = {"scales": 1, "weights": 1}
+    field_ndim: ClassVar[Mapping[str, int]] = {"scales": 1, "weights": 1, "_outliers": 1}
     pseudo_units: ClassVar[float] = 5.0
     estimable: ClassVar[tuple[str, ...]] = ("mean", "weights")
 

@@ -4,6 +4,7 @@ import math
 import warnings
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -140,9 +141,33 @@ def _series(frequencies: Array, t: Array) -> tuple[Array, Array, Array]:
     padded = jnp.pad(frequencies, (0, max(_TERMS - len(frequencies), 0)))
     rows = jnp.arange(1, len(padded) + 1, dtype=dtype), padded
     *_, estimate, variance = lax.scan(horner, (jnp.zeros_like(t),) * 4, rows, reverse=True)[0]
+    estimate, sd = _steadied(estimate, safe_sqrt(variance), padded[:3], t)
     most = t * frequencies[0]
     estimate = jnp.where(estimate < 0, 0, jnp.where(estimate > most, most, estimate))
-    return estimate, safe_sqrt(variance), jnp.where(smoothed, cut, 0)
+    return estimate, sd, jnp.where(smoothed, cut, 0)
+
+
+def _from_gamma_rates(rarest: Array, t: Array) -> Array:
+    """The new species if their rates are gamma, fitted to f₁, f₂ and f₃. For each t."""
+    once, twice, thrice = rarest
+    mean = (2 * twice + 1e-3) / (once + 1)  # the rate of a species that was seen once
+    scale = jnp.maximum(3 * thrice / (twice + 1) - mean, 1e-3)
+    power, growth = mean / scale - 1, jnp.log1p(scale * t)
+    power = jnp.where(jnp.abs(power) < 1e-4, 1e-4, power)
+    return -once * jnp.expm1(-power * growth) / (scale * power)
+
+
+def _steadied(series: Array, sd: Array, rarest: Array, t: Array) -> tuple[Array, Array]:
+    """The series, giving way to `_from_gamma_rates` where it is mostly noise and that is not.
+
+    In a sample that has seen most species, the series adds and subtracts the large numbers of
+    common ones, though these say almost nothing about the unseen.
+    """
+    model = _from_gamma_rates(rarest, t)
+    model_sd = safe_sqrt(jnp.sum(jax.jacfwd(_from_gamma_rates)(rarest, t) ** 2 * rarest, axis=-1))
+    noisiness = sd / (jnp.maximum(1.5 * model_sd, 0.1 * model) + 1e-10)
+    share = jnp.clip(2 * (noisiness - 1), 0, 1)
+    return series + share * (model - series), sd + share * (model_sd - sd)
 
 
 def _unseen_species(frequencies: Array, t: Array) -> tuple[Species, Array]:
