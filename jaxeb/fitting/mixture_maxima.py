@@ -14,7 +14,7 @@ from jaxeb.numerics.climb import climb
 from jaxeb.numerics.roots import Bracket, safeguard
 from jaxeb.numerics.simplex import mixture_weights
 from jaxeb.numerics.special import logarithm
-from jaxeb.numerics.tables import Likelihoods, contract, in_blocks
+from jaxeb.numerics.tables import Likelihoods, in_blocks, per_item
 from jaxeb.priors.grids import Rough
 from jaxeb.priors.log_spline import LogSplinePrior
 from jaxeb.priors.mixture import FreeWeights, MixturePrior
@@ -114,7 +114,7 @@ def _log_spline(prior: LogSplinePrior, objective: Objective, optimizer: Optimize
         """The objective's, less a constant, from a table that is worked out once."""
         weights = coordinates.filled(x).proportions()
         term = lambda rows, used: (
-            jnp.sum(logarithm(jnp.where(used > 0, contract(rows, weights, 0), 1))),
+            jnp.sum(logarithm(jnp.where(used > 0, per_item(rows, weights), 1))),
             None,
         )
         return table.scan(term, used)[0] / objective.count

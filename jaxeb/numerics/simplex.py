@@ -13,7 +13,7 @@ from jax import Array, lax
 
 from jaxeb.numerics import quadratic
 from jaxeb.numerics.loops import select
-from jaxeb.numerics.tables import Likelihoods, contract, in_blocks
+from jaxeb.numerics.tables import Likelihoods, in_blocks, per_component, per_item
 
 _MAX_PASSES = 300
 _WORKING_SET = 32
@@ -62,9 +62,9 @@ class _Problem:
 
     def evaluate(self, w: Array) -> tuple[Array, Array]:
         def visit(table: Array, share: Array) -> tuple[Array, Array]:
-            f = contract(table, w, 0)
+            f = per_item(table, w)
             floored = jnp.maximum(f, self.floor)
-            return contract(table, share * (2 - f / floored) / floored, 1), f
+            return per_component(table, share * (2 - f / floored) / floored), f
 
         return self.table.scan(visit, self.share)
 

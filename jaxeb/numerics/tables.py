@@ -5,11 +5,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxeb.numerics.blocks import split
 from jaxeb.numerics.loops import zeros_like_result
 
+_COLUMNS = 8
 _STORED_BYTES = 2**30  # a larger table is recomputed on every pass
 
 
@@ -18,15 +20,24 @@ def in_blocks(items: Any, size: int, pad_with_zeros: bool = False) -> Any:
     return split(items, max(size, 32), pad_with_zeros)
 
 
-def contract(table: Array, vector: Array, axis: int) -> Array:
-    """The sum of table × vector along one axis.
+def per_item(table: Array, weights: Array) -> Array:
+    """Each item's weighted sum over the components.
 
     On a CPU, some jaxlibs take eight times as long over a matrix-vector product as others, and
     some three times as long over the plain sum. All are quick with a product of two matrices.
     """
-    twice = jnp.stack([vector, vector], axis)
-    pair = (table, twice) if axis else (twice, table)
-    return lax.index_in_dim(jnp.matmul(*pair, precision="highest"), 0, axis, keepdims=False)
+    return jnp.matmul(jnp.stack([weights, weights]), table, precision="highest")[0]
+
+
+def per_component(table: Array, weights: Array) -> Array:
+    """Each component's weighted sum over the items.
+
+    A product may add its terms one by one, and on tied data their rounding errors all have one
+    sign. So the items are dealt into columns, and each column's sum is short.
+    """
+    dealt = np.arange(len(weights))[:, None] % _COLUMNS == np.arange(_COLUMNS)
+    columns = jnp.where(dealt, weights[:, None], 0)
+    return jnp.sum(jnp.matmul(table, columns, precision="highest"), axis=1)
 
 
 class Likelihoods:
@@ -52,10 +63,10 @@ class Likelihoods:
         # Products of smaller entries would be subnormal.
         return jnp.where(logs < -40, 0, jnp.exp(logs))
 
-    def scan(self, function: Callable[..., Any], *per_item: Array) -> Any:
-        """`function(table, *per_item)` gives a term to sum over the blocks, and one to stack."""
+    def scan(self, function: Callable[..., Any], *of_items: Array) -> Any:
+        """`function(table, *of_items)` gives a term to sum over the blocks, and one to stack."""
         visit = lambda block: function(block[0] if self._stored else self.of(block[0]), *block[1:])
-        first = jax.tree.map(lambda x: x[0], (self._blocks, *per_item))
+        first = jax.tree.map(lambda x: x[0], (self._blocks, *of_items))
         if self._count == 1:
             total, kept = visit(first)
             return total, jax.tree.map(lambda x: x[None], kept)
@@ -70,5 +81,5 @@ class Likelihoods:
 
         zero = zeros_like_result(visit, first)[0]
         # Derivatives look a block up again, and keep no copy of it.
-        (total, _), kept = lax.scan(jax.checkpoint(add), (zero, zero), (self._blocks, *per_item))
+        (total, _), kept = lax.scan(jax.checkpoint(add), (zero, zero), (self._blocks, *of_items))
         return total, kept

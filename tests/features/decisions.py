@@ -11,7 +11,7 @@ Y, SE = normal_inputs()
 def gain_of_the_calls(y, se, weights, where):
     fit = eb.fit(eb.Normal(y, se=se, where=where), eb.NormalPrior(mean=0.5, variance=4.0))
     return eb.total(
-        fit, jax.random.key(0), weights=weights * eb.discoveries(fit), draws=39
+        fit, jax.random.key(0), weights=weights * eb.discoveries(fit).astype(y.dtype), draws=39
     ).estimate
 
 
