@@ -1,5 +1,6 @@
 """Slow, plain NumPy answers for the normal model, which share no code with the library."""
 
+import copy
 import json
 from pathlib import Path
 
@@ -91,6 +92,13 @@ class DenseBayes:
             below = self.weights[keep] @ special.ndtr((middle - means) / sds) < q
             lower, upper = np.where(below, middle, lower), np.where(below, upper, middle)
         return middle
+
+    def with_reference_prior(self, se):
+        """The same grid, reweighted from the flat prior to √Σ(se² + A)⁻²."""
+        other = copy.copy(self)
+        other.weights = self.weights * np.linalg.norm(1 / (se**2 + self.variances[:, None]), axis=1)
+        other.weights /= other.weights.sum()
+        return other
 
     def variance_quantile(self, q):
         midpoints = np.cumsum(self.weights) - self.weights / 2

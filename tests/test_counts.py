@@ -3,11 +3,12 @@
 import functools
 
 import jax
+import mpmath
 import numpy as np
 import pytest
 from count_oracles import DenseCounts, SampledRegression, simulate
 from numpy.testing import assert_allclose, assert_array_equal
-from oracles import reference
+from oracles import error_in_sds, reference
 from scipy import optimize, stats
 
 import jaxeb as eb
@@ -296,3 +297,46 @@ def test_a_peak_beyond_a_flat_shoulder_is_reached():
     s2 = [0.00794084, 0.61509705, 1.20379102, 1.15574789, 1.88837075]
     result = fit("variance", s2, np.geomspace(1, 30, 5))
     assert result.status == eb.Status.OK  # Newton's steps could cycle with the end of the bracket
+
+
+@pytest.mark.parametrize("name", ["86 events", "226 events"])
+def test_thirty_one_dummies_match_mcmc_in_any_order(name):
+    case, rng = reference("count_regressions")["cases"][name], np.random.default_rng(0)
+    x, data = np.eye(32)[np.arange(128) % 32], eb.Poisson(case["counts"])
+    result = eb.fit(data, eb.GammaPrior(), covariates=x[:, 1:])
+    assert error_in_sds(result.mean, case["mean"], np.array(case["sd"])) < 0.02
+    assert_allclose(result.sd, case["sd"], rtol=0.06)
+    # Another order of the columns, and another level left out.
+    other = eb.fit(data, eb.GammaPrior(), covariates=x[:, rng.permutation(31)])
+    assert error_in_sds(other.mean, result.mean, result.sd) < 0.005
+    assert_allclose(other.sd, result.sd, rtol=0.01)
+
+
+@pytest.mark.parametrize("method", ["moments", "ml", "bayes"])
+def test_variances_that_are_rounding_error_count_as_zero(method):
+    rng = np.random.default_rng(0)
+    s2 = np.tile(0.05 * rng.chisquare(4, 200) / 4 * 8 / rng.chisquare(8, 200), (5, 1))
+    s2[:3, :10], s2[3:, :120] = [[0], [1e-30], [1e-12]], [[0], [1e-30]]
+    result = eb.fit(eb.SampleVariance(s2, df=4), eb.InverseGammaPrior(), method=method)
+    assert_allclose(result.mean, result.mean[np.array([0, 0, 0, 3, 3])], rtol=1e-5)
+    assert 4 < 1 / result.prior.dispersion[0] < 20
+
+
+def test_variances_that_really_differ_hugely_are_kept():
+    s2 = np.geomspace(1e-12, 1e12, 200)
+    result = eb.fit(eb.SampleVariance(s2, df=100), eb.InverseGammaPrior(), method="ml")
+    assert_allclose(result.mean[10:], s2[10:], rtol=0.01)
+
+
+def test_log_p_values_survive_float32():
+    s2 = np.random.default_rng(0).chisquare(198, 6) / 198
+    test = eb.moderated_t([0, 0.1, -1, 12, 60, 1e5], eb.SampleVariance(s2, df=198), unscaled_se=1)
+    t, df, _, _ = np.array(test, float)
+    tail = lambda t, df: mpmath.betainc(df / 2, 0.5, 0, df / (df + t * t), regularized=True)
+    right = [float(mpmath.log(tail(*pair))) for pair in zip(t, df, strict=True)]
+    assert_allclose(test.log_p_value, right, rtol=1e-4)
+
+    y = np.linspace(-1, 1, 11) * np.array([[0.1], [3], [30], [1e4]])
+    test = eb.heterogeneity(eb.Normal(y, se=1.0))
+    right = [mpmath.log(mpmath.gammainc(5, q / 2, regularized=True)) for q in np.sum(y**2, axis=1)]
+    assert_allclose(test.log_p_value, np.array(right, float), rtol=1e-4, atol=1e-6)

@@ -118,3 +118,9 @@ def test_a_maximum_on_a_plateau_has_the_derivatives_of_its_other_coordinates():
     value = lambda x, a: 1e-7 * x[0] ** 2 - (x[1] - 3 * a) ** 2
     peak = lambda a: implicit_maximum(value, np.float32([0, 3]), a, np.array([True, True]))
     assert_allclose(jax.jacrev(peak)(1.0), [0, 3], rtol=1e-5)
+
+
+def test_the_order_of_the_columns_does_not_matter():
+    x = np.random.default_rng(0).normal(size=(10, 3))
+    one, other = (eb.fit(OWN, eb.GammaPrior(), covariates=columns) for columns in (x, x[:, ::-1]))
+    assert np.max(np.abs(one.mean - other.mean) / one.sd) < 0.005

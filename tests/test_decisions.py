@@ -253,3 +253,31 @@ def test_a_total_ignores_an_overflowing_draw_with_no_weight():
     data = eb.SampleVariance([100.0, 200.0, 1.0], df=10, where=[True, True, False])
     fit = eb.fit(data, eb.InverseGammaPrior(scale=100.0, dispersion=20.0))
     assert np.isfinite(eb.total(fit, KEY, weights=[1.0, 1.0, 0.0])).all()
+
+
+@pytest.mark.parametrize("mean", [0.0, None])
+def test_a_learned_prior_makes_the_same_calls_when_handed_back(mean):
+    rng = np.random.default_rng(0)
+    data = eb.Normal(rng.normal(0.8 * rng.standard_t(3, 3000)), se=1.0)
+    fit = eb.fit(data, eb.ScaleMixturePrior(mean=mean))
+    calls = eb.discoveries(fit)
+    assert np.count_nonzero(calls) > 100
+    assert_array_equal(eb.discoveries(eb.fit(data, fit.prior)), calls)
+
+
+def test_a_total_of_rates_has_an_sd_with_one_area_missing():
+    rng = np.random.default_rng(0)
+    counts = rng.poisson(30 * rng.gamma(5, 0.2, 50))
+    fit = eb.fit(eb.Poisson(counts, exposure=30, where=np.arange(50) > 0), eb.GammaPrior())
+    total = eb.total(fit, KEY, weights=np.arange(50) < 2)
+    assert_allclose(total.sd, (total.upper - total.lower) / 3.92, rtol=0.1)
+
+
+def test_rates_need_a_threshold():
+    fit = eb.fit(eb.Poisson([3, 9, 40], exposure=10.0), eb.GammaPrior(mean=1.0, dispersion=1.0))
+    for call in eb.discoveries, jax.jit(eb.discoveries):
+        with pytest.raises(ValueError, match="`threshold` is 0: θ for Poisson"):
+            call(fit)
+    with pytest.raises(ValueError, match=r"`threshold\[1\]` is 0"):
+        eb.discoveries(fit, threshold=[1, 0, 1])
+    assert not jax.jit(lambda x: eb.discoveries(fit, threshold=x))(0.0).any()

@@ -107,11 +107,12 @@ def test_every_member_on_eight_schools():
     )
 
     found = result.hyperparameters()
+    assert_allclose(found["variance"][1:], dense.variance_quantile([0.025, 0.975]), rtol=5e-3)
+    dense = dense.with_reference_prior(SE)
     coef = dense.at["coef"], dense.at["coef_cov"][:, 0]
     assert_allclose(
         found["mean"][1:], [dense.quantile(q, *coef)[0] for q in (0.025, 0.975)], rtol=1e-3
     )
-    assert_allclose(found["variance"][1:], dense.variance_quantile([0.025, 0.975]), rtol=5e-3)
     assert_allclose(
         [found["mean"][0], found["variance"][0]], [result.prior.mean, result.prior.variance]
     )
@@ -217,15 +218,67 @@ def test_three_units_or_fewer_keep_their_raw_estimates(method):
         assert_allclose(limits[:, k], expected, rtol=1e-4)
 
 
-def test_a_prediction_has_infinite_variance_until_six_units():
+def test_a_prediction_is_finite_from_four_units():
     where = np.arange(8) < np.arange(3, 8)[:, None]
     result = eb.fit(eb.Normal(np.tile(Y, (5, 1)), se=SE, where=where), eb.NormalPrior())
-    assert np.isinf(result.sd[:, -1]).tolist() == [True, True, True, False, False]
+    assert np.isinf(result.sd[:, -1]).tolist() == [True, False, False, False, False]
     for row, k in [(1, 4), (3, 6)]:
-        dense = DenseBayes(Y[:k], SE[:k], design_matrix(k))
+        dense = DenseBayes(Y[:k], SE[:k], design_matrix(k)).with_reference_prior(SE[:k])
         new = dense.at["coef"], dense.at["coef_cov"][:, 0] + dense.variances[:, None]
         assert_allclose(result.interval()[1][row, -1], dense.quantile(0.975, *new), rtol=1e-3)
-    assert_allclose(result.sd[3, -1], dense.moments(*new)[1], rtol=1e-3)
+        assert_allclose(result.sd[row, -1], dense.moments(*new)[1], rtol=1e-3)
+
+
+def test_pooled_limits_and_predictions_of_awkward_datasets_match_a_dense_grid():
+    rng = np.random.default_rng(3)
+    for k in np.repeat([4, 5, 8, 30], 5):
+        y, se, _ = awkward_dataset(rng, k)
+        data = eb.Normal(np.resize(y, 32), se=np.resize(se, 32), where=np.arange(32) < k)
+        result = eb.fit(data, eb.NormalPrior())
+        dense = DenseBayes(y, se, design_matrix(k)).with_reference_prior(se)
+        mean, variance = dense.at["coef"], dense.at["coef_cov"][:, 0]
+        for found, extra in [
+            (result.hyperparameters()["mean"][1:], 0),
+            (np.array(result.interval())[:, -1], dense.variances[:, None]),
+        ]:
+            right = np.ravel([dense.quantile(q, mean, variance + extra) for q in (0.025, 0.975)])
+            assert error_in_sds(found, right, np.ptp(right)) < 5e-3
+
+
+def test_draws_of_an_unseen_unit_follow_its_interval():
+    result = eb.fit(eb.Normal(Y, se=SE, where=np.arange(8) < 4), eb.NormalPrior())
+    below = result.sample(jax.random.key(0), 20_000) < result.quantile(0.05)
+    assert_allclose(below.mean(axis=0), 0.05, atol=0.006)
+
+
+def four_units(model, spread, rng, n=4000):
+    """Data, a prior, the true centre, new units, and the centre's se on the link's scale."""
+    if model == "normal":
+        theta = rng.normal(1, np.sqrt(spread), (n, 5))
+        data, prior, noise = eb.Normal(rng.normal(theta[:, :4]), se=1.0), eb.NormalPrior(), 1
+    elif model == "poisson":
+        theta, noise = rng.gamma(1 / spread, spread, (n, 5)), 1 / 200
+        data, prior = eb.Poisson(rng.poisson(200 * theta[:, :4]), exposure=200), eb.GammaPrior()
+    else:
+        theta, noise = 1 / rng.gamma(1 / spread, spread, (n, 5)), 2 / 30
+        data = eb.SampleVariance(theta[:, :4] * rng.chisquare(30, (n, 4)) / 30, df=30)
+        prior = eb.InverseGammaPrior()
+    return data, prior, theta[:, 4:], np.sqrt((spread + noise) / 4)
+
+
+@pytest.mark.parametrize(
+    ("model", "spreads"), [("normal", [1, 30]), ("poisson", [0.02, 0.3]), ("variance", [0.1, 0.5])]
+)
+def test_four_units_give_usable_pooled_and_prediction_intervals(model, spreads):
+    rng, link = np.random.default_rng(0), np.positive if model == "normal" else np.log
+    for spread in spreads:
+        data, prior, new, se = four_units(model, spread, rng)
+        result = eb.fit(data, prior)
+        _, lower, upper = result.hyperparameters()[prior.centre_name]
+        assert np.mean((lower <= 1) & (upper >= 1)) > 0.935
+        assert np.median(link(upper) - link(lower)) < 1.5 * 2 * stats.t.ppf(0.975, 3) * se
+        below = result.predict().cdf(new)
+        assert np.mean((below > 0.025) & (below < 0.975)) > 0.935
 
 
 @pytest.mark.parametrize("k", [4, 20])

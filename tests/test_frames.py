@@ -96,3 +96,42 @@ def test_predict_refuses_other_columns(fit):
 def test_names_do_not_cause_a_compilation():
     named, plain = (Units.of(THREE, x, None) for x in (pd.DataFrame({"x": [1, 2, 3]}), [1, 2, 3]))
     assert jax.tree.structure(named) == jax.tree.structure(plain)
+
+
+SERIES = pd.Series([1.0, 2, 3], [*"abc"])
+LABELLED = eb.Normal(SERIES, se=1.0)
+KNOWN = eb.NormalPrior(mean=0.0, variance=1.0)
+
+
+@pytest.mark.parametrize(
+    ("name", "call"),
+    [
+        ("se", lambda x: eb.Normal(SERIES, se=x)),
+        ("se", lambda x: eb.Normal(SERIES.to_frame().T, se=x)),
+        ("where", lambda x: eb.Normal(SERIES, se=1, where=x > 0)),
+        ("offset", lambda x: eb.fit(LABELLED, KNOWN, offset=x)),
+        ("covariates", lambda x: Units.of(LABELLED, x.to_frame(), None)),
+        ("groups", lambda x: eb.fit_groups(LABELLED, KNOWN, x)),
+        ("threshold", lambda x: eb.discoveries(eb.fit(LABELLED, KNOWN), threshold=x)),
+        ("target", lambda x: eb.james_stein(LABELLED, target=x)),
+    ],
+)
+def test_one_index_in_two_orders_is_refused(name, call):
+    with pytest.raises(ValueError, match=f"`{name}` has the labels of `y` in another order"):
+        call(SERIES[::-1])
+
+
+def test_an_unrelated_index_is_matched_by_position():
+    assert_array_equal(eb.Normal(SERIES, se=SERIES[::-1].reset_index(drop=True)).se, [3, 2, 1])
+
+
+def test_a_learned_prior_refuses_its_columns_swapped(fit):
+    with pytest.raises(ValueError, match=r"columns \['year', 'latitude'\], but the fit had"):
+        eb.fit(DATA, fit.prior, covariates=pd.DataFrame(COLUMNS).iloc[:, ::-1])
+    y = pd.DataFrame(COLUMNS) / 100
+    prior = eb.MultivariateNormalPrior(cov=np.eye(2))
+    learned = eb.fit(eb.MultivariateNormal(y, cov=np.eye(2)), prior)
+    swapped = eb.MultivariateNormal(y.iloc[:, ::-1], cov=np.eye(2))
+    for call in learned.predict, lambda data: eb.fit(data, learned.prior):
+        with pytest.raises(ValueError, match="`y` has the columns"):
+            call(swapped)

@@ -1,5 +1,6 @@
 """Data as users hold it, in any units, and what is said of bad input."""
 
+import dataclasses
 import pickle
 
 import jax
@@ -13,7 +14,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxeb as eb
 from jaxeb.core import batching, threads
+from jaxeb.core.arrays import aligned_empty
 from jaxeb.core.batching import over_datasets
+from jaxeb.priors.regression import Units
 
 SCHOOLS = eb.datasets.eight_schools()
 Y, SE, X = SCHOOLS["y"], SCHOOLS["se"], np.array([3.0, 1, 4, 1, 5, 9, 2, 6])
@@ -241,3 +244,65 @@ def test_an_offset_in_one_prediction_is_not_required_of_the_next():
 def test_a_seed_is_not_a_key():
     with pytest.raises(ValueError, match="one JAX random key"):
         eb.fit(DATA, PRIOR).sample(0, 10)
+
+
+@pytest.mark.parametrize("size", [16, 100_000])
+def test_what_is_stored_does_not_share_the_callers_memory(size):
+    buffer = aligned_empty((size,), np.dtype("float32"))
+    buffer[:] = 1
+    data = eb.Normal(buffer, se=buffer, where=buffer)
+    stored = Units.of(data, buffer[:, None], buffer), eb.NormalPrior(mean=buffer)
+    buffer[:] = 0
+    assert all(np.all(x == 1) for x in jax.tree.leaves(stored))
+
+
+def test_masked_arrays_keep_their_masks_inside_a_list():
+    row = np.ma.masked_equal([1, -999, 3], -999)
+    with pytest.raises(ValueError, match=r"`y\[0, 1, 1\]` is nan"):
+        eb.Normal([[[1, 2, 3], row]], se=1.0)
+
+
+@pytest.mark.parametrize(
+    ("successes", "trials", "message"),
+    [([0, 0.3, 1], 50, "look like proportions"), ([999_999_990], 10**9, "loses the failures")],
+)
+def test_mistaken_successes_are_refused(successes, trials, message):
+    with pytest.raises(ValueError, match=message):
+        eb.Binomial(successes, trials=trials)
+    assert eb.Binomial([0.5, 2.5, 10, 5e8], trials=[1, 9, 1e9, 1e9]).shape == (4,)
+
+
+@pytest.mark.parametrize(
+    ("prior", "method"),
+    [
+        (PRIOR, "dl"),
+        (PRIOR, "pm"),
+        (eb.NormalPrior(variance=1.0), "bayes"),
+        (eb.ScaleMixturePrior(), "map"),
+        (eb.PointNormalPrior(null_weight=0.5, mean=0.0, variance=1.0), "map"),
+    ],
+)
+def test_an_optimizer_that_would_be_ignored_is_refused(prior, method):
+    with pytest.raises(ValueError, match="`optimizer` would have no effect"):
+        eb.fit(DATA, prior, method=method, optimizer=optax.adam(0.1))
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(eq=False)
+class HalfNormalModule:
+    """Mutable and hashed by identity, as a neural network's module is."""
+
+    scale: float
+    key: jax.Array
+
+    def __call__(self, variance):
+        return -variance / self.scale**2 / 2 - jnp.log(variance) / 2
+
+
+@pytest.mark.parametrize("wrap", [lambda m: m, lambda m: m.__call__, jax.tree_util.Partial])
+def test_a_module_as_hyperprior_is_not_frozen(wrap):
+    module = HalfNormalModule(0.1, jax.random.key(0))
+    variance = lambda h: eb.fit(DATA, PRIOR, method="adm", hyperprior=h).prior.variance
+    variance(hyperprior := wrap(module))
+    module.scale = 10.0
+    assert_allclose(variance(hyperprior), variance(eb.half_normal(10.0)), rtol=1e-4)

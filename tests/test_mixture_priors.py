@@ -341,3 +341,48 @@ def test_a_log_spline_converges_when_its_outliers_are_very_unlikely():
     assert result.status == eb.Status.OK
     assert np.min(result.prior.proportions()) < 1e-20  # its square is past float32's range
     assert_allclose(result.mean[-2], -20, atol=1)
+
+
+@pytest.mark.parametrize(
+    "prior",
+    [eb.NonparametricPrior(), eb.LogSplinePrior(), eb.ScaleMixturePrior(), eb.PointNormalPrior()],
+    ids=lambda prior: type(prior).__name__,
+)
+def test_far_units_are_believed_and_a_typo_spoils_no_others(prior):
+    rng = np.random.default_rng(0)
+    theta = rng.normal(size=200)
+    y = rng.normal(theta, 0.5)
+    y[0] = 1500
+    fit = eb.fit(eb.Normal(y, se=0.5), prior)
+    lower, upper = fit.interval()
+    assert np.mean((lower <= theta) & (theta <= upper)) > 0.9
+
+    far = np.resize([30.0, 700.0, -1000.0, 2e4], 200)
+    for new in fit.predict(eb.Normal(far, se=0.5)), eb.fit(eb.Normal(far, se=0.5), fit.prior):
+        assert_allclose(new.mean, far, atol=0.15)
+        assert_allclose(new.sd, 0.5, rtol=0.05)
+    unseen, noisy = np.array(fit.predict(eb.Normal(far, se=np.resize([np.inf, 1e6], 200))).sd[:2])
+    assert_allclose(noisy, unseen, rtol=0.01)
+
+
+def test_a_far_count_is_believed():
+    fit = eb.fit(eb.Poisson(np.random.default_rng(0).poisson(3, 50)), eb.NonparametricPrior())
+    new = fit.predict(eb.Poisson([1e4, 50], exposure=[1, 1e6]))
+    assert_allclose(new.mean, [1e4, 5e-5], rtol=0.01)
+    assert_allclose(new.sd, [100, 50**0.5 * 1e-6], rtol=0.03)
+
+
+def test_a_typo_among_few_units_does_not_capture_the_slab():
+    rng = np.random.default_rng(0)
+    theta = rng.normal(size=(60, 15))
+    y = np.where(np.arange(15) > 0, rng.normal(theta, 0.5), 1500)
+    error = eb.fit(eb.Normal(y, se=0.5), eb.PointNormalPrior()).mean - theta
+    assert np.mean(error[:, 1:] ** 2) < 0.27  # the raw error is 0.25, and guessing 0 gives 1
+
+
+def test_the_nonparametric_prior_follows_its_precise_units():
+    rng = np.random.default_rng(0)
+    theta = rng.normal(0, 0.09, (10, 600))
+    for se in np.exp(rng.normal(-0.8, 0.75, 600)), np.where(np.arange(600) % 10, 1, 0.02):
+        fit = eb.fit(eb.Normal(rng.normal(theta, se), se=se), eb.NonparametricPrior())
+        assert np.mean((fit.mean - theta) ** 2) < np.mean(theta**2)

@@ -267,3 +267,12 @@ def with_matrix(matrix):
 def test_bad_input_is_named(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_a_missing_coordinate_does_not_count_towards_its_limits():
+    y = np.random.default_rng(0).normal(0, 1.2, (60, 2))
+    variances = np.where((np.arange(60)[:, None] < 40) & [False, True], 1e8, 0.3)
+    data = eb.MultivariateNormal(y, cov=variances[..., None] * np.eye(2))
+    _, lower, upper = eb.fit(data, eb.MultivariateNormalPrior()).hyperparameters()["cov"]
+    right = 19 * y[40:, 1].var(ddof=1) / stats.chi2.ppf([0.975, 0.025], 19) - 0.3
+    assert_allclose([lower[1, 1], upper[1, 1]], right, rtol=1e-3)

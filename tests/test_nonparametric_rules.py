@@ -112,3 +112,12 @@ def test_species_curves_follow_the_formula_but_never_fall():
 def test_bad_input(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+@pytest.mark.parametrize("shape", [2, 6, 1e4])
+def test_a_nearly_saturated_sample_has_few_species_left(shape):
+    rng, t = np.random.default_rng(0), np.array([0.5, 1, 2, 5])
+    rates = rng.gamma(shape, 5 / shape, 40_000)
+    left = np.sum(np.exp(-rates) * -np.expm1(-rates * t[:, None]), axis=1)
+    frequencies = np.bincount(rng.poisson(rates), minlength=80)[1:80]
+    assert_allclose(eb.unseen_species(frequencies, t).estimate, left, rtol=0.3)

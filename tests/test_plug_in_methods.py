@@ -176,3 +176,11 @@ def test_bundled_data_match_the_published_tables():
     assert_allclose(
         np.c_[trials["latitude"], trials["year"]], METAFOR["bcg_latitude_year"]["covariates"]
     )
+
+
+@pytest.mark.parametrize("prior", [eb.NormalPrior(), eb.PointNormalPrior(null_weight=0.0)])
+def test_a_schedule_may_start_from_zero(prior):
+    y = np.random.default_rng(0).normal(0, 2.5, 20)
+    warm = optax.adam(optax.warmup_cosine_decay_schedule(0.0, 0.1, 10, 2000))
+    result = eb.fit(eb.Normal(y, se=1.0), prior, method="ml", optimizer=warm)
+    assert_allclose(result.prior.variance, y.var() - 1, rtol=1e-3)

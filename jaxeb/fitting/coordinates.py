@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxeb.core.pytree import Pytree, static
-from jaxeb.numerics.linalg import average
+from jaxeb.numerics.linalg import average, matmul
 from jaxeb.posteriors.links import LINKS, Link
 from jaxeb.priors.base import Prior
 from jaxeb.priors.regression import Units
@@ -49,6 +49,16 @@ class Coordinates(Pytree):
         return x.at[self.names.index(self.prior.centre_name)].add(
             -jnp.sum(self.centre * x[len(self.names) :])
         )
+
+    def effects(self, moves: Array, units: Units) -> Array:
+        """How each row of `moves` shifts the scalar fields, and then each observed unit's centre."""
+        scalars = moves[:, : len(self.names)]
+        if self.centre is None or units.covariates is None:
+            return scalars
+        centres = matmul(moves[:, len(self.names) :], (units.covariates - self.centre).T)
+        if self.prior.centre_name in self.names:
+            centres += scalars[:, self.names.index(self.prior.centre_name), None]
+        return jnp.hstack([scalars, jnp.where(units.data.observed, centres, 0)])
 
     def fields(self, linked: Array) -> dict[str, Array]:
         """The estimated fields, by name."""

@@ -18,14 +18,15 @@ from jaxeb.fitting.learned import Intervals, Learned, Options, learn
 from jaxeb.numerics.blocks import one_at_a_time
 from jaxeb.numerics.climb import climb, implicit_maximum
 from jaxeb.numerics.linalg import diagonal, inverse_cholesky, matmul
-from jaxeb.numerics.loops import batch_max, select
+from jaxeb.numerics.loops import batch_max, remembered, select
 from jaxeb.numerics.special import safe_sqrt
 from jaxeb.posteriors.base import Distribution
-from jaxeb.posteriors.cubature import cubature
+from jaxeb.posteriors.cubature import MOST_LATTICE_AXES, cubature
 from jaxeb.posteriors.gamma_beta import Unlinked
 from jaxeb.posteriors.mixture import Family, Mixture, draw_index
 from jaxeb.posteriors.normal import Gaussian
 from jaxeb.posteriors.panels import Panels
+from jaxeb.posteriors.profiles import natural_axes
 from jaxeb.priors.base import Prior
 from jaxeb.priors.conjugate import ConjugatePrior
 from jaxeb.priors.custom import POINTS_PER_UNIT, Integrated, Integrator
@@ -179,8 +180,15 @@ def _root(objective: _Objective, x: Array, free: Array) -> Array:
 def _with_points(learned: "LearnedByQuadrature", objective: _Objective) -> "LearnedByQuadrature":
     """Add a cubature over the hyperparameters' posterior."""
     ones, root = jnp.ones_like(learned.x), _root(objective, learned.x, learned.free)
-    steps, volumes = cubature(3 * ones[0], 0.9 * ones, 9 * ones, ones[0], fine=False).placed()
-    points = lax.stop_gradient(learned.x) + matmul(steps, root)
+    peak, constant = lax.stop_gradient((learned.x, objective))
+    if len(peak) > MOST_LATTICE_AXES:
+        effects = constant.coordinates.effects(root, constant.integrator.units)
+        root = matmul(natural_axes(effects), root)
+    at = lambda x: constant.count * _value(x, constant)
+    lines = lambda distances: lax.map(at, peak + distances[:, None] * root)
+    rule = cubature(3 * ones[0], 0.9 * ones, 9 * ones, ones[0], fine=False)
+    steps, volumes = remembered(rule.following(lines, ones).placed())
+    points = peak + matmul(steps, root)
     logs = (
         objective.count * lax.map(jax.checkpoint(lambda x: _value(x, objective)), points) + volumes
     )
