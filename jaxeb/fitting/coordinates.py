@@ -51,7 +51,7 @@ class Coordinates(Pytree):
         )
 
     def effects(self, moves: Array, units: Units) -> Array:
-        """How each row of `moves` shifts the scalar fields, and then each observed unit's centre."""
+        """How each row of `moves` shifts the scalar fields, then each observed unit's centre."""
         scalars = moves[:, : len(self.names)]
         if self.centre is None or units.covariates is None:
             return scalars

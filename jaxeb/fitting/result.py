@@ -31,7 +31,7 @@ class Fit(FitState):
     Attributes:
         mean: Each unit's estimate: its posterior mean.
         sd: Each unit's posterior standard deviation. It is `inf` for an unobserved unit when
-            there are too few others to bound it.
+            the others don't bound it.
         status: One `Status` per dataset.
         prior: The prior with every field filled in, at the peak. Passing it to `fit` treats it as
             known.

@@ -34,8 +34,9 @@ def unseen_species(frequencies: ArrayLike, t: ArrayLike) -> Species:
     """Estimate how many new species a further sample, `t` times as large, would show.
 
     Up to t = 1 this is Good and Toulmin's series, Σ (−1)ʲ⁺¹ tʲ fⱼ. Beyond, the series is cut at a
-    Binomial(⌈½ log₃(n t²/(t − 1))⌉, 2/(t + 2)) term, where n is the sample's size. The estimate is
-    kept between 0 and t·f₁, and never falls as `t` grows.
+    Binomial(⌈½ log₃(n t²/(t − 1))⌉, 2/(t + 2)) term, where n is the sample's size. Where the
+    series is mostly noise, gamma-distributed rates are fitted to f₁, f₂ and f₃ instead. The
+    estimate is kept between 0 and t·f₁, and never falls as `t` grows.
 
     No estimator is reliable past t ≈ log n. There the result is best read as a lower bound, whose
     bias `sd` leaves out, and a direct call warns.
