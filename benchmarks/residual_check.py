@@ -16,7 +16,7 @@ import jaxeb as eb
 from jaxeb.diagnostics.normality import shape_misfit
 from jaxeb.diagnostics.residuals import Residuals
 from jaxeb.fitting.verdict import is_testable, residuals_of, verdict_on
-from jaxeb.priors.regression import Units
+from jaxeb.model.units import Units
 
 rng = np.random.default_rng(0)
 

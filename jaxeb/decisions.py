@@ -5,7 +5,7 @@ from typing import Any
 
 from jax import Array, lax
 
-from jaxeb.core.arrays import ArrayLike, is_traced
+from jaxeb.core.arrays import ArrayLike
 from jaxeb.core.checks import probability, require
 from jaxeb.core.functions import without_derivative
 from jaxeb.fitting.deciding import (
@@ -19,6 +19,7 @@ from jaxeb.fitting.deciding import (
     total_of,
 )
 from jaxeb.fitting.result import Fit
+from jaxeb.runtime.arrays import is_traced
 
 _NO_DERIVATIVE = "Ranks move in steps, so their draws have no derivative. Differentiate `mean`."
 

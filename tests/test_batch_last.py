@@ -7,7 +7,7 @@ import pytest
 from jax import lax
 from numpy.testing import assert_allclose
 
-from jaxeb.core.layout import datasets_innermost
+from jaxeb.runtime.batch_last import datasets_innermost
 
 X = np.random.default_rng(0).normal(size=(5, 2, 3, 4)).astype("float32")
 OPERATIONS = {

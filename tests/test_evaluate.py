@@ -16,7 +16,7 @@ from scipy import stats
 import jaxeb as eb
 from jaxeb.evaluation import streaming
 from jaxeb.evaluation.tally import Tally
-from jaxeb.numerics.blocks import block_elements
+from jaxeb.runtime.blocks import block_elements
 
 KEY = jax.random.key(0)
 SE = np.array([0.5, 1.0, 1.0, 2.0, 1.5, 0.7])

@@ -10,7 +10,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxeb as eb
-from jaxeb.priors.regression import Units
+from jaxeb.model.units import Units
 
 TRIALS = eb.datasets.bcg()
 DATA = eb.Normal(TRIALS["y"], se=TRIALS["se"])

@@ -13,10 +13,10 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxeb as eb
-from jaxeb.core import batching, threads
-from jaxeb.core.arrays import aligned_empty
-from jaxeb.core.batching import over_datasets
-from jaxeb.priors.regression import Units
+from jaxeb.model.units import Units
+from jaxeb.runtime import batching, threads
+from jaxeb.runtime.arrays import aligned_empty
+from jaxeb.runtime.batching import over_datasets
 
 SCHOOLS = eb.datasets.eight_schools()
 Y, SE, X = SCHOOLS["y"], SCHOOLS["se"], np.array([3.0, 1, 4, 1, 5, 9, 2, 6])

@@ -7,14 +7,14 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import stats
 
 import jaxeb as eb
-from jaxeb.core import batching, threads
-from jaxeb.core.layout import datasets_innermost
 from jaxeb.numerics import order
+from jaxeb.runtime import batching, threads
+from jaxeb.runtime.batch_last import datasets_innermost
 
 KEY = jax.random.key(0)
 
 
-class Bell(eb.Prior):
+class HostNormal(eb.Prior):
     sd: jax.Array | None
     field_domains = {"sd": "positive"}
 
@@ -93,7 +93,7 @@ def test_moments_about_a_given_mean_on_many_units():
 def test_an_own_prior_on_many_sorted_units_matches_the_closed_form():
     y = np.sort(np.random.default_rng(0).normal(0, 300, 1500))
     where = np.arange(1500) % 2 == 1
-    fit = eb.fit(eb.Normal(y, se=100.0, where=where), Bell())
+    fit = eb.fit(eb.Normal(y, se=100.0, where=where), HostNormal())
     total = np.mean(y[where] ** 2)
     on_prior = np.where(where, 1e4 / total, 1)
     exact = stats.norm(y - on_prior * y, np.sqrt(on_prior * (total - 1e4)))

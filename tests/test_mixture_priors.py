@@ -9,8 +9,8 @@ from oracles import reference
 from scipy import optimize, special, stats
 
 import jaxeb as eb
+from jaxeb.model.units import Units
 from jaxeb.numerics import simplex, tables
-from jaxeb.priors.regression import Units
 
 REFERENCE = reference("nonparametric")
 SPARSE, NODES = REFERENCE["npmle"]

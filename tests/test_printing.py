@@ -9,10 +9,10 @@ from scipy import special, stats
 import jaxeb as eb
 from jaxeb.diagnostics import normality
 from jaxeb.diagnostics.normality import Misfit, shape_misfit
-from jaxeb.diagnostics.predictive import Model
+from jaxeb.diagnostics.predictive import Predictive
 from jaxeb.diagnostics.residuals import Residuals
 from jaxeb.fitting.verdict import residuals_of
-from jaxeb.priors.regression import Units
+from jaxeb.model.units import Units
 
 K = 400
 RNG = np.random.default_rng(0)
@@ -38,7 +38,7 @@ def note(fit):
 
 
 def bracket(data, prior, covariates=None):
-    return Model.of(Units.of(data, covariates, None), prior, np.arange(K)).bracket()
+    return Predictive.of(Units.of(data, covariates, None), prior, np.arange(K)).bracket()
 
 
 def residuals(data, prior):

@@ -9,8 +9,8 @@ import pytest
 from features import all_features
 from numpy.testing import assert_allclose, assert_array_equal
 
-from jaxeb.core import batching
-from jaxeb.core.batching import FEWEST_INNERMOST
+from jaxeb.runtime import batching
+from jaxeb.runtime.batching import FEWEST_INNERMOST
 
 FEATURES = all_features()
 COPIES = FEWEST_INNERMOST // 4  # enough datasets for the batch to be laid out in reverse

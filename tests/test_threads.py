@@ -5,7 +5,7 @@ import numpy as np
 from numpy.testing import assert_allclose
 
 import jaxeb as eb
-from jaxeb.core import threads
+from jaxeb.runtime import threads
 
 
 def test_local_settings_reach_a_rule():

@@ -1,31 +1,22 @@
 """Turning what users hold into arrays of one float type and the right shape."""
 
-import math
 from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.core import Tracer
 from jax.sharding import NamedSharding, PartitionSpec
 from numpy.typing import ArrayLike as NumpyLike
 
 from jaxeb.core.frames import to_numpy
+from jaxeb.runtime.arrays import Shape, aligned_empty, is_traced
 
 ArrayLike: TypeAlias = NumpyLike | Array
-Shape: TypeAlias = tuple[int, ...]
-
-_ALIGNMENT = 64  # bytes
 
 # Compiled functions are dispatched far sooner than plain ones.
 _broadcast_to = jax.jit(jnp.broadcast_to, static_argnums=1)
 _placed = jax.jit(lambda array: array)
-
-
-def is_traced(*trees: Any) -> bool:
-    """Whether any value is under a transformation, where it can't be inspected."""
-    return any(issubclass(kind, Tracer) for kind in set(map(type, jax.tree.leaves(trees))))
 
 
 def float_type(*values: Any) -> np.dtype:
@@ -55,13 +46,6 @@ def as_float(name: str, value: Any, dtype: np.dtype) -> Array:
     return jax.device_put(array) if array.size > 2**16 else _placed(array)
 
 
-def aligned_empty(shape: Shape, dtype: np.dtype) -> np.ndarray:
-    """An empty array whose memory JAX can take over without a copy."""
-    size = math.prod(shape) * dtype.itemsize
-    memory = np.empty(size + _ALIGNMENT, np.uint8)
-    return memory[-memory.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(shape)
-
-
 def shape_of(name: str, value: Any) -> Shape:
     """The shape of what `as_float` would give, without copying anything that knows its own."""
     if hasattr(value, "shape"):
@@ -89,11 +73,6 @@ def broadcast(name: str, value: Array, shape: Shape, remedy: str = "", beside: A
     raise ValueError(
         f"`{name}` has shape {value.shape}, which does not broadcast to {shape}. {remedy}"
     )
-
-
-def lengthened(array: Array, length: int) -> Array:
-    """`array`, with copies of its last row added."""
-    return jnp.pad(array, [(0, length - len(array))] + [(0, 0)] * (array.ndim - 1), "edge")
 
 
 def _likely_remedy(name: str, shape: Shape, target: Shape) -> str:

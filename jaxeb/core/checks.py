@@ -10,10 +10,10 @@ import numpy as np
 from jax import Array
 from jax.core import Tracer
 
-from jaxeb.core.arrays import is_traced
 from jaxeb.core.pytree import Pytree, static
-from jaxeb.core.sharding import gathered
-from jaxeb.numerics.promotion import promoting
+from jaxeb.runtime.arrays import is_traced
+from jaxeb.runtime.promotion import promoting
+from jaxeb.runtime.sharding import gathered
 
 
 class Check(Pytree):

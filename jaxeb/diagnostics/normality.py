@@ -5,7 +5,7 @@ import enum
 import numpy as np
 from scipy import special
 
-from jaxeb.diagnostics.laws import Floats
+from jaxeb.distributions.host import Floats
 
 LEVEL = 0.002
 """Of each test. There are up to six, and they overlap, so together they stay near 1% or below."""

@@ -12,20 +12,30 @@ import jax.numpy as jnp
 import numpy as np
 from scipy import special
 
-from jaxeb.diagnostics.laws import HUGE, Bell, Blend, Curve, Floats, Law, Shapes, below, cost
+from jaxeb.distributions.host import (
+    HUGE,
+    Floats,
+    HostDistribution,
+    HostGammaOrBeta,
+    HostMixture,
+    HostNormal,
+    HostTabulated,
+    below,
+    cost,
+)
+from jaxeb.distributions.links import FAR, Link
+from jaxeb.families.conjugate.prior import ConjugatePrior
+from jaxeb.families.linked.beta import BetaPrior
+from jaxeb.families.linked.gamma import GammaPrior
+from jaxeb.families.mixture.prior import MixturePrior
+from jaxeb.families.normal.prior import NormalPrior
+from jaxeb.model.prior import Prior
+from jaxeb.model.units import Units
 from jaxeb.observations.base import Observation
 from jaxeb.observations.binomial import Binomial
 from jaxeb.observations.normal import Normal
 from jaxeb.observations.poisson import Poisson
 from jaxeb.observations.sample_variance import SampleVariance
-from jaxeb.posteriors.links import FAR, Link
-from jaxeb.priors.base import Prior
-from jaxeb.priors.beta import BetaPrior
-from jaxeb.priors.conjugate import ConjugatePrior
-from jaxeb.priors.gamma import GammaPrior
-from jaxeb.priors.mixture import MixturePrior
-from jaxeb.priors.normal import NormalPrior
-from jaxeb.priors.regression import Units
 
 _LINKS: dict[str, tuple[Callable[[Floats], Floats], Callable[[Floats], Floats]]] = {
     "real": (np.positive, np.positive),
@@ -36,7 +46,7 @@ _SEED = 1986_0713  # unlike any that the data were likely to be simulated with
 _DRAWS = 999
 
 
-class Model(NamedTuple):
+class Predictive(NamedTuple):
     """Some units of one dataset, and their priors on the link's scale.
 
     Attributes:
@@ -45,7 +55,7 @@ class Model(NamedTuple):
     """
 
     data: Observation
-    prior: Law
+    prior: HostDistribution
     rows: np.ndarray
 
     @classmethod
@@ -109,10 +119,10 @@ class Model(NamedTuple):
     def centre_and_variance(self) -> tuple[Floats, Floats]:
         """Roughly, on the link's scale: each prior's centre, and its data's variance about that."""
         prior, data = self.prior, self.data
-        if isinstance(prior, Shapes):
+        if isinstance(prior, HostGammaOrBeta):
             centre, spread = prior.mode, 1 / prior.a + 1 / prior.b
         else:
-            if isinstance(prior, Curve):
+            if isinstance(prior, HostTabulated):
                 low, middle, high = np.interp([-1, 0, 1], prior.scores, prior.knots)
                 spread = ((high - low) / 2) ** 2
             else:
@@ -143,9 +153,9 @@ def unlinked(data: Observation, z: Floats) -> Floats:
 
 
 def rough(data: Observation) -> tuple[Floats, Floats]:
-    """`data.rough()` on the host."""
+    """`data.normal_approximation()` on the host."""
     plain = type(data) is Normal
-    estimate, se = data.rough() if plain else _rough(data)
+    estimate, se = data.normal_approximation() if plain else _rough(data)
     return np.asarray(estimate, float), np.asarray(se, float)
 
 
@@ -158,7 +168,7 @@ def scattered(index: np.ndarray, most: int) -> np.ndarray:
 
 @jax.jit
 def _rough(data: Observation) -> tuple[jax.Array, jax.Array]:
-    return data.rough()
+    return data.normal_approximation()
 
 
 @jax.jit
@@ -178,44 +188,50 @@ def _likelihood_above(data: Observation, z: Floats) -> Floats:
     middles = peak + se * (steps[1:] + steps[:-1])[:, None] / 2
     logs = np.asarray(_log_likelihood(data, unlinked(data, middles)))
     distances = (z - peak) / se
-    scores = [Curve.of(np.zeros(1), steps, logs[:, i]).score(u) for i, u in enumerate(distances.T)]
+    scores = [
+        HostTabulated.of(np.zeros(1), steps, logs[:, i]).score(u) for i, u in enumerate(distances.T)
+    ]
     return special.ndtr(-np.transpose(scores))
 
 
-def _threshold(data: Observation, value: Floats) -> Bell | Shapes:
+def _threshold(data: Observation, value: Floats) -> HostNormal | HostGammaOrBeta:
     """T, for data equal to `value`."""
     if isinstance(data, Normal):
-        return Bell(value, np.asarray(data.se))
+        return HostNormal(value, np.asarray(data.se))
     if isinstance(data, SampleVariance):
-        return Shapes(linked(data, value), HUGE, np.asarray(data.df) / 2)
+        return HostGammaOrBeta(linked(data, value), HUGE, np.asarray(data.df) / 2)
     a = np.where(value > -1, value + 1, 1)
     if isinstance(data, Poisson):
-        return Shapes(np.log(a / np.asarray(data.exposure)), a, HUGE)
+        return HostGammaOrBeta(np.log(a / np.asarray(data.exposure)), a, HUGE)
     assert isinstance(data, Binomial)
     failures = np.asarray(data.trials) - value
     b = np.where(failures > 0, failures, 1)
-    return Shapes(np.log(a / b), a, b)
+    return HostGammaOrBeta(np.log(a / b), a, b)
 
 
-def _law(prior: Prior, data: Observation, shift: Floats) -> Law:
+def _law(prior: Prior, data: Observation, shift: Floats) -> HostDistribution:
     """A filled-in prior on the link's scale, moved by `shift`."""
     if isinstance(prior, MixturePrior):
         points, sds, weights = (np.asarray(x, float) for x in _components(prior))
         used = weights > 0
-        return Blend(shift, linked(data, points[used]), sds[used], weights[used] / weights.sum())
+        return HostMixture(
+            shift, linked(data, points[used]), sds[used], weights[used] / weights.sum()
+        )
     if prior.is_custom or not isinstance(prior, ConjugatePrior):
         return _tabulated(prior, data, shift)
     fields = {name: np.asarray(value, float) for name, value in prior.given.items()}
-    centre = linked(data, fields[prior.centre_name]) + fields.get("_lost", 0)
+    centre = linked(data, fields[prior.centre_name]) + fields.get("_intercept_residual", 0)
     spread = fields[prior.spread_name]
     if isinstance(prior, NormalPrior) or spread == 0:
-        return Blend(shift, centre[None], np.sqrt(spread)[None], np.ones(1))
+        return HostMixture(shift, centre[None], np.sqrt(spread)[None], np.ones(1))
     mode, size = centre + shift, min(1 / float(spread), HUGE / 10)
     if isinstance(prior, BetaPrior):
         a, b = np.maximum(size * special.expit([mode, -mode]), 1 / HUGE)
-        return Shapes(mode, a, b)
+        return HostGammaOrBeta(mode, a, b)
     return (
-        Shapes(mode, size, HUGE) if isinstance(prior, GammaPrior) else Shapes(mode, HUGE, size / 2)
+        HostGammaOrBeta(mode, size, HUGE)
+        if isinstance(prior, GammaPrior)
+        else HostGammaOrBeta(mode, HUGE, size / 2)
     )
 
 
@@ -225,9 +241,9 @@ def _components(prior: MixturePrior) -> list[jax.Array]:
     # Squared, an sd may overflow or vanish, so measure in the largest.
     unit = jnp.max(prior.given.get("scales", prior.given.get("bandwidth", jnp.ones_like(weights))))
     unit = jnp.where(unit > 0, unit, 1)
-    kernels = prior.kernels(unit)
-    sds = 0.0 if kernels.variances is None else unit * jnp.sqrt(kernels.variances)
-    return jnp.broadcast_arrays(kernels.points, sds, weights)
+    components = prior.components(unit)
+    sds = 0.0 if components.variances is None else unit * jnp.sqrt(components.variances)
+    return jnp.broadcast_arrays(components.points, sds, weights)
 
 
 def _log_density(prior: Prior, z: jax.Array, link: Link) -> jax.Array:
@@ -237,7 +253,7 @@ def _log_density(prior: Prior, z: jax.Array, link: Link) -> jax.Array:
 _compiled_log_density = jax.jit(_log_density, static_argnums=2)
 
 
-def _tabulated(prior: Prior, data: Observation, shift: Floats) -> Curve:
+def _tabulated(prior: Prior, data: Observation, shift: Floats) -> HostTabulated:
     """A user's prior, on a grid that starts from the data and closes in on the prior's mass."""
     estimate, se = rough(data)
     middle, width = np.median(estimate - shift), np.median(se)
@@ -245,7 +261,7 @@ def _tabulated(prior: Prior, data: Observation, shift: Floats) -> Curve:
     for _ in range(4):
         knots = middle + width * steps
         logs = np.asarray(_compiled_log_density(prior, (knots[1:] + knots[:-1]) / 2, data.link))
-        curve = Curve.of(shift, knots, logs)
+        curve = HostTabulated.of(shift, knots, logs)
         low, middle, high = np.interp([-0.5, 0, 0.5], curve.scores, knots)
         width = (high - low) / 2
     return curve

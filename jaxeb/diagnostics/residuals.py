@@ -6,10 +6,10 @@ from typing import NamedTuple, Self
 import numpy as np
 from scipy import special
 
-from jaxeb.diagnostics.laws import Floats, score_of
-from jaxeb.diagnostics.predictive import Model, scattered
-from jaxeb.priors.base import Prior
-from jaxeb.priors.regression import Units
+from jaxeb.diagnostics.predictive import Predictive, scattered
+from jaxeb.distributions.host import Floats, score_of
+from jaxeb.model.prior import Prior
+from jaxeb.model.units import Units
 
 _MOST_UNITS = 100_000
 _MICROSECONDS = 5e5  # what a sample of costly units may take
@@ -30,18 +30,18 @@ class Residuals(NamedTuple):
     z: Floats
     available: int
     used_up: float
-    model: Model
+    model: Predictive
 
     @classmethod
     @np.errstate(all="ignore")
     def of(cls, units: Units, prior: Prior, estimated: Collection[str]) -> Self:
         """For one dataset with a usable unit. `estimated` names the fields fitted to it."""
-        usable = np.flatnonzero(np.asarray(units.data.instructive))
-        model = Model.of(units, prior, scattered(usable, 16))
+        usable = np.flatnonzero(np.asarray(units.data.used_in_fit))
+        model = Predictive.of(units, prior, scattered(usable, 16))
         columns = 0 if units.covariates is None else units.covariates.shape[-1]
         most = min(int(_MICROSECONDS / (model.cost + 2e-4 * columns**2)), _MOST_UNITS)
         if min(most, len(usable)) > len(model.rows):
-            model = Model.of(units, prior, scattered(usable, most))
+            model = Predictive.of(units, prior, scattered(usable, most))
 
         lower, upper = model.bracket()
         z, middle = _between(lower, upper, _evenly(lower, upper)), _between(lower, upper, 0.5)
@@ -72,7 +72,7 @@ def _between(lower: Floats, upper: Floats, fraction: Floats | float) -> Floats:
     return score_of(mix(lower, upper), mix(-lower, -upper))
 
 
-def _leverage(units: Units, model: Model, intercept: bool, slopes: bool) -> Floats:
+def _leverage(units: Units, model: Predictive, intercept: bool, slopes: bool) -> Floats:
     """Each unit's weight in its own fitted centre."""
     count = len(model.rows)
     variance = model.centre_and_variance()[1]

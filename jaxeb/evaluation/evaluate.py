@@ -11,17 +11,18 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh
 
-from jaxeb.core.arrays import ArrayLike, Shape, is_traced
+from jaxeb.core.arrays import ArrayLike
 from jaxeb.core.checks import probability, require_key
 from jaxeb.core.functions import Function
-from jaxeb.core.sharding import gathered
 from jaxeb.evaluation.result import Evaluation
 from jaxeb.evaluation.scoring import Experiment
 from jaxeb.evaluation.streaming import MAX_REPLICATES, simulate
 from jaxeb.evaluation.tally import Tally
 from jaxeb.evaluation.truths import spread_over, truth_and_sweep
+from jaxeb.model.prior import Prior
 from jaxeb.observations.base import Observation
-from jaxeb.priors.base import Prior
+from jaxeb.runtime.arrays import Shape, is_traced
+from jaxeb.runtime.sharding import gathered
 
 Rule: TypeAlias = Callable[[Any], Any]
 Source: TypeAlias = ArrayLike | Prior | Callable[[Array], Array]

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxeb.core.arrays import Shape, is_traced
 from jaxeb.core.functions import without_derivative
 from jaxeb.core.pytree import Pytree, static
 from jaxeb.evaluation.tally import Tally
+from jaxeb.runtime.arrays import Shape, is_traced
 
 _PER_UNIT = ("risk", "bias", "coverage", "width")
 _SHOWN_POINTS = 12

@@ -6,16 +6,16 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxeb.core.arrays import Shape
-from jaxeb.core.batching import FEWEST_INNERMOST
 from jaxeb.core.checks import passes
 from jaxeb.core.functions import Function, without_derivative
-from jaxeb.core.layout import datasets_innermost
 from jaxeb.core.pytree import Pytree
 from jaxeb.core.status import Status
 from jaxeb.evaluation.tally import Tally
 from jaxeb.evaluation.truths import Target, Truth
 from jaxeb.observations.base import Observation
+from jaxeb.runtime.arrays import Shape
+from jaxeb.runtime.batch_last import datasets_innermost
+from jaxeb.runtime.batching import FEWEST_INNERMOST
 
 _SELECTED = (
     "With `given`, a derivative in `truth` or `design` would miss the change in which replicates "

@@ -15,14 +15,14 @@ from jax import Array, lax
 from jax.sharding import Mesh, PartitionSpec
 from tqdm import tqdm
 
-from jaxeb.core.arrays import is_traced
-from jaxeb.core.batching import CPU_OPTIONS, FEWEST_INNERMOST
 from jaxeb.core.functions import closes_over_tracer
-from jaxeb.core.threads import cores, in_order
 from jaxeb.evaluation.scoring import Experiment
 from jaxeb.evaluation.tally import Tally
-from jaxeb.numerics.blocks import block_elements, largest_array
-from jaxeb.numerics.loops import zeros_like_result
+from jaxeb.runtime.arrays import is_traced
+from jaxeb.runtime.batching import CPU_OPTIONS, FEWEST_INNERMOST
+from jaxeb.runtime.blocks import block_elements, largest_array
+from jaxeb.runtime.loops import zeros_like_result
+from jaxeb.runtime.threads import cores, in_order
 
 Tallies: TypeAlias = list[Tally]
 

@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxeb.core.batching import over_datasets
 from jaxeb.core.checks import passes
 from jaxeb.core.functions import Function, closes_over_tracer, without_closure
 from jaxeb.evaluation.scoring import estimates_in
-from jaxeb.numerics.blocks import block_elements
 from jaxeb.observations.normal import Normal
+from jaxeb.runtime.batching import over_datasets
+from jaxeb.runtime.blocks import block_elements
 
 MAX_UNITS = 100_000
 

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxeb.core.arrays import Shape
 from jaxeb.core.pytree import Pytree, static
 from jaxeb.numerics.special import safe_sqrt
+from jaxeb.runtime.arrays import Shape
 
 
 class Tally(Pytree):

@@ -7,19 +7,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxeb.core.arrays import Shape, as_float, broadcast
+from jaxeb.core.arrays import as_float, broadcast
 from jaxeb.core.checks import Check, passes, require
 from jaxeb.core.functions import Function, without_derivative
 from jaxeb.core.pytree import Pytree, static
+from jaxeb.distributions.normal import Gaussian
+from jaxeb.families.normal.prior import NormalPrior
+from jaxeb.model.prior import Prior
+from jaxeb.model.units import Units
 from jaxeb.numerics.special import shares
 from jaxeb.observations.base import Observation
 from jaxeb.observations.binomial import Binomial
 from jaxeb.observations.normal import Normal, float32_check
 from jaxeb.observations.poisson import Poisson
-from jaxeb.posteriors.normal import Gaussian
-from jaxeb.priors.base import Prior
-from jaxeb.priors.normal import NormalPrior
-from jaxeb.priors.regression import Units
+from jaxeb.runtime.arrays import Shape
 
 _RANGES = {
     "real": (-np.inf, np.inf, "it must be finite."),

@@ -1,3 +1,1 @@
-"""`fit`, the methods that learn a prior, and the `Fit` that they return."""
-
-from jaxeb.fitting import conjugate, mixtures, multivariate  # noqa: F401  (they register learners)
+"""`fit`, and the `Fit` that it returns."""

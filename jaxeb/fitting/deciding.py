@@ -9,17 +9,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxeb.core.arrays import ArrayLike, is_traced
+from jaxeb.core.arrays import ArrayLike
 from jaxeb.core.checks import Check, passes, probability, require_key
-from jaxeb.fitting.mixtures import LearnedMixture
+from jaxeb.families.mixture.learner import FittedMixture
 from jaxeb.fitting.result import Fit
 from jaxeb.fitting.summaries import Dataset
-from jaxeb.numerics.blocks import block_elements
+from jaxeb.model.units import Units
 from jaxeb.numerics.order import below_and_equal, keep_smallest, largest_passing
 from jaxeb.numerics.special import safe_sqrt
 from jaxeb.observations.base import Observation
 from jaxeb.observations.sample_variance import SampleVariance
-from jaxeb.priors.regression import Units
+from jaxeb.runtime.arrays import is_traced
+from jaxeb.runtime.blocks import block_elements
 
 MAX_DRAWS = 10**6
 _TRIMMED = 0.001  # of the draws on each side, where they have no finite variance
@@ -85,7 +86,7 @@ class Plan(NamedTuple):
         one = math.prod(fit.mean.shape[fit.status.ndim :])
         size = max(min(fit.mean.size, block_elements()), one)
         # Few draws at once stay in cache, but a mixture's share one costly table.
-        fewest_at_once = 16 if isinstance(fit._learned, LearnedMixture) else 1
+        fewest_at_once = 16 if isinstance(fit._learned, FittedMixture) else 1
         rounds = math.ceil(draws / min(max(2**20 // size, fewest_at_once), 256))
         kept = max(min(draws // 32, 256, 2**24 // size), 8)
         return cls(int(draws), math.ceil(draws / rounds), int(kept))

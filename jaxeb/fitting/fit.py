@@ -9,20 +9,21 @@ import numpy as np
 import optax
 from jax import Array
 
-from jaxeb.core.arrays import ArrayLike, is_traced
-from jaxeb.core.batching import over_datasets
+from jaxeb.core.arrays import ArrayLike
 from jaxeb.core.checks import first_index, passes, require
 from jaxeb.core.functions import Function
-from jaxeb.core.sharding import gathered
 from jaxeb.core.status import Status
-from jaxeb.fitting.hyperpriors import Hyperprior
-from jaxeb.fitting.learned import Learned, Options, learn
+from jaxeb.families.conjugate.prior import ConjugatePrior
 from jaxeb.fitting.result import Fit
 from jaxeb.fitting.summaries import Dataset
+from jaxeb.model.hyperpriors import Hyperprior
+from jaxeb.model.learner import FittedPrior, Options, learn
+from jaxeb.model.prior import Prior, all_checks, batched_checks
+from jaxeb.model.units import Units
 from jaxeb.observations.base import Observation
-from jaxeb.priors.base import Prior, all_checks, batched_checks
-from jaxeb.priors.conjugate import ConjugatePrior
-from jaxeb.priors.regression import Units
+from jaxeb.runtime.arrays import is_traced
+from jaxeb.runtime.batching import over_datasets
+from jaxeb.runtime.sharding import gathered
 
 CONVERGENCE_ADVICE = (
     "If you gave an `optimizer`, try the default. If you gave a `hyperprior`, it must be smooth, "
@@ -75,7 +76,7 @@ def fit(
     require_model(data, prior)
     units = Units.of(data, covariates, offset)
     prior = prior.matched_to(units)
-    method, hyperprior = settled(units, prior, method, hyperprior, optimizer)
+    method, hyperprior = resolve_options(units, prior, method, hyperprior, optimizer)
     result = fit_quietly(units, prior, hyperprior, method, optimizer)
     if not is_traced(result.status, result.mean, result.prior):
         _report(units, prior, np.asarray(gathered(result.status)))
@@ -98,7 +99,7 @@ def fit_quietly(
     optimizer: optax.GradientTransformation | None,
     lone: ArrayLike | None = None,
 ) -> Fit:
-    """`fit` for a matched prior and `settled` settings. A dataset's failure shows only in `status`.
+    """`fit` for a matched prior and `resolve_options` settings. A dataset's failure shows only in `status`.
 
     `lone` flags the datasets that are one unit and padding. Nothing is estimated from those.
     """
@@ -110,7 +111,7 @@ def fit_quietly(
     return Fit(mean, sd, status, filled, method, learned, units)
 
 
-def settled(
+def resolve_options(
     units: Units,
     prior: Prior,
     method: str | None,
@@ -151,7 +152,7 @@ def _fit_one(
     hyperprior: Hyperprior | None,
     method: str,
     optimizer: optax.GradientTransformation | None,
-) -> tuple[Array, Array, Array, Prior, Learned]:
+) -> tuple[Array, Array, Array, Prior, FittedPrior]:
     chex.assert_rank(units.data.observed, 1)
     valid = passes(all_checks(units, prior))
     is_float = lambda x: jnp.issubdtype(x.dtype, jnp.floating)
@@ -160,7 +161,7 @@ def _fit_one(
     without_nan = lambda x: jnp.where(jnp.isnan(x), 1, x) if is_float(x) else x
     hyperprior = jax.tree.map(without_nan, hyperprior)
     options = Options(hyperprior, optimizer, units.data.shape[-1])
-    cleaned = prior.cleaned(valid), units.evened().cleaned(valid)
+    cleaned = prior.cleaned(valid), units.padded_for_cpu().cleaned(valid)
     learned, filled, status = learn(*cleaned, method, options)
     if lone is not None:
         learned = learned._replace(pooled=learned.pooled & ~lone)

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 
 from jaxeb.core.arrays import ArrayLike, shape_of
 from jaxeb.core.frames import as_row, column_names, require_same_columns
+from jaxeb.model.units import Units
 from jaxeb.observations.base import Observation
-from jaxeb.priors.regression import Units
 
 
 def new_units(

@@ -11,8 +11,8 @@ import numpy as np
 from jaxeb.core.status import Status
 from jaxeb.fitting.state import FitState
 from jaxeb.fitting.verdict import is_testable, residuals_of, verdict_on
+from jaxeb.model.prior import Prior
 from jaxeb.observations.base import Observation
-from jaxeb.priors.base import Prior
 
 _ROWS = 10
 _WIDTH = 100

@@ -8,18 +8,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxeb.core.arrays import ArrayLike, is_traced
-from jaxeb.core.batching import over_datasets
+from jaxeb.core.arrays import ArrayLike
 from jaxeb.core.checks import passes, probability, require, require_key, whole_number
-from jaxeb.core.sharding import gathered
 from jaxeb.core.status import Status
-from jaxeb.fitting.learned import Intervals, Learned
 from jaxeb.fitting.prediction import new_units
 from jaxeb.fitting.printing import describe
 from jaxeb.fitting.state import FitState
 from jaxeb.fitting.summaries import Dataset
+from jaxeb.model.learner import FittedPrior, Intervals
+from jaxeb.model.units import Units
 from jaxeb.observations.base import Observation
-from jaxeb.priors.regression import Units
+from jaxeb.runtime.arrays import is_traced
+from jaxeb.runtime.batching import over_datasets
+from jaxeb.runtime.sharding import gathered
 
 
 class Fit(FitState):
@@ -160,7 +161,7 @@ class Fit(FitState):
 
 
 def _member(
-    state: tuple[Units, Learned, Array],
+    state: tuple[Units, FittedPrior, Array],
     own: Any,
     shared: Any,
     member: Callable[..., Any],
@@ -170,6 +171,6 @@ def _member(
     return member(Dataset(units, learned, status != Status.INVALID_INPUT), *own, *shared, *fixed)
 
 
-def _predict(units: Units, learned: Learned, status: Array) -> tuple[Array, Array, Array]:
+def _predict(units: Units, learned: FittedPrior, status: Array) -> tuple[Array, Array, Array]:
     status = jnp.where(passes(units.checks()), status, Status.INVALID_INPUT)
     return *Dataset(units, learned, status != Status.INVALID_INPUT).mean_and_sd(), status

@@ -3,10 +3,10 @@
 from jax import Array
 
 from jaxeb.core.pytree import Pytree, static
-from jaxeb.fitting.learned import Learned
+from jaxeb.model.learner import FittedPrior
+from jaxeb.model.prior import Prior
+from jaxeb.model.units import Units
 from jaxeb.observations.base import Observation
-from jaxeb.priors.base import Prior
-from jaxeb.priors.regression import Units
 
 
 class FitState(Pytree):
@@ -17,7 +17,7 @@ class FitState(Pytree):
     status: Array
     prior: Prior
     method: str = static()
-    _learned: Learned
+    _learned: FittedPrior
     _units: Units
     _training: Units | None = None  # set by `predict`, whose units are new
 

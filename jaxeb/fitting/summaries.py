@@ -9,21 +9,21 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxeb.core.arrays import lengthened
 from jaxeb.core.pytree import Pytree
-from jaxeb.fitting.learned import Intervals, Learned
-from jaxeb.numerics.loops import batch_max
+from jaxeb.distributions.base import Distribution, Either, Flat, Unpadded
+from jaxeb.distributions.gamma_beta import Unlinked
+from jaxeb.model.learner import FittedPrior, Intervals
+from jaxeb.model.units import Units
 from jaxeb.observations.multivariate_normal import MultivariateNormal
-from jaxeb.posteriors.base import Distribution, Either, Flat, Leading
-from jaxeb.posteriors.gamma_beta import Unlinked
-from jaxeb.priors.regression import Units
+from jaxeb.runtime.arrays import lengthened
+from jaxeb.runtime.loops import batch_max
 
 
 class Dataset(Pytree):
     """One dataset's units, as the user gave them, and the prior to apply to them."""
 
     units: Units
-    learned: Learned
+    learned: FittedPrior
     valid: Array
 
     @property
@@ -37,12 +37,12 @@ class Dataset(Pytree):
         return either(has_prior, pooled, either(data.per_theta(data.observed), raw, unknown))
 
     def _posterior(self) -> Distribution:
-        even = self._replace(units=self.units.evened())
+        even = self._replace(units=self.units.padded_for_cpu())
         units, learned = even._clean, self.learned
         centre, link = learned.centre(units), units.data.link
         flat = Unlinked(Flat(link.clipped(centre)), centre, jnp.full_like(centre, jnp.inf), link)
         whole = even._choose(learned.posterior(units), units.data.raw_distribution(), flat, Either)
-        return Leading(whole, *self.units.data.shape, *units.data.shape)
+        return Unpadded(whole, *self.units.data.shape, *units.data.shape)
 
     def or_nan(self, result: Any) -> Any:
         """`result` if the dataset is valid."""
@@ -77,7 +77,7 @@ class Dataset(Pytree):
 
     def wrong_signs(self, point: Array) -> Array:
         """For observed units, the chances of being wrongly called above `point`, and below it."""
-        even = self._replace(units=self.units.evened())._clean
+        even = self._replace(units=self.units.padded_for_cpu())._clean
         padded = lengthened(point, *even.data.shape)
         raw = even.data.raw_distribution().both_tails(padded)
         return jnp.where(self.learned.pooled, self.learned.wrong_signs(padded, even), raw)[

@@ -14,11 +14,11 @@ from jaxeb.diagnostics.normality import (
     spread_misfit,
 )
 from jaxeb.diagnostics.residuals import Residuals
+from jaxeb.families.mixture.nonparametric import NonparametricPrior
+from jaxeb.families.mixture.prior import MixturePrior
+from jaxeb.families.mixture.scale import ScaleMixturePrior
 from jaxeb.fitting.state import FitState
 from jaxeb.observations.normal import Normal
-from jaxeb.priors.mixture import MixturePrior
-from jaxeb.priors.nonparametric import NonparametricPrior
-from jaxeb.priors.scale_mixture import ScaleMixturePrior
 
 
 class Verdict(NamedTuple):
@@ -42,7 +42,7 @@ def has_prior(fit: FitState) -> bool:
 
 def residuals_of(fit: FitState) -> Residuals | None:
     """One dataset's residuals, if it has a prior for scalar θ and a unit to compare with it."""
-    if fit.data.event_ndim or not has_prior(fit) or not np.asarray(fit.data.instructive).any():
+    if fit.data.event_ndim or not has_prior(fit) or not np.asarray(fit.data.used_in_fit).any():
         return None
     estimated = _fields(fit)[0] if fit._training is None else []
     units = fit._units._replace(data=fit.data.without_rounding(fit._units.offset))

@@ -6,14 +6,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxeb.core.batching import over_datasets
 from jaxeb.core.checks import Check
 from jaxeb.core.status import Status
 from jaxeb.fitting.fit import CONVERGENCE_ADVICE
 from jaxeb.groups.labels import quoted
 from jaxeb.groups.layout import Tile
-from jaxeb.priors.base import Prior, all_checks
-from jaxeb.priors.regression import Units
+from jaxeb.model.prior import Prior, all_checks
+from jaxeb.model.units import Units
+from jaxeb.runtime.batching import over_datasets
 
 _CAUSES_SHOWN, _LABELS_SHOWN = 5, 10
 

@@ -8,20 +8,21 @@ import jax
 import numpy as np
 import optax
 
-from jaxeb.core.arrays import ArrayLike, is_traced
-from jaxeb.core.batching import CPU_OPTIONS
+from jaxeb.core.arrays import ArrayLike
 from jaxeb.core.status import Status
-from jaxeb.core.threads import in_order
-from jaxeb.fitting.fit import fit_quietly, require_model, settled
-from jaxeb.fitting.hyperpriors import Hyperprior
+from jaxeb.fitting.fit import fit_quietly, require_model, resolve_options
 from jaxeb.fitting.result import Fit
 from jaxeb.groups.failures import causes, warn_of
 from jaxeb.groups.labels import group_rows
 from jaxeb.groups.layout import Layout, Tile, plan
 from jaxeb.groups.result import GroupedFit, require_rows
+from jaxeb.model.hyperpriors import Hyperprior
+from jaxeb.model.prior import Prior
+from jaxeb.model.units import Units
 from jaxeb.observations.base import Observation
-from jaxeb.priors.base import Prior
-from jaxeb.priors.regression import Units
+from jaxeb.runtime.arrays import is_traced
+from jaxeb.runtime.batching import CPU_OPTIONS
+from jaxeb.runtime.threads import in_order
 
 
 def fit_groups(
@@ -88,7 +89,7 @@ def fit_groups(
         units = tile.units(table)
         own = prior._replace(**{name: value[tile.lines] for name, value in per_group.items()})
         own = own.matched_to(units)
-        name, density = settled(units, own, method, hyperprior, optimizer)
+        name, density = resolve_options(units, own, method, hyperprior, optimizer)
         return units, own, density, name, optimizer, tile.lengths == 1
 
     def fit_tile(tile: Tile) -> Fit:

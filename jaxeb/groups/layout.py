@@ -12,9 +12,9 @@ import jax
 import numpy as np
 from tqdm import tqdm
 
-from jaxeb.core.arrays import aligned_empty
 from jaxeb.groups.labels import Grouping
-from jaxeb.priors.regression import Units
+from jaxeb.model.units import Units
+from jaxeb.runtime.arrays import aligned_empty
 
 Tree = TypeVar("Tree")
 

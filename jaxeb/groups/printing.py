@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxeb.core.status import Status
+from jaxeb.families.mixture.prior import MixturePrior
 from jaxeb.fitting.printing import aligned, as_text, counted, model_title, tallied
 from jaxeb.groups.labels import Grouping, as_list, shown
+from jaxeb.model.prior import Prior
 from jaxeb.observations.base import Observation
-from jaxeb.priors.base import Prior
-from jaxeb.priors.mixture import MixturePrior
 
 _ROWS, _FIELDS = 10, 6
 _NAMES = np.array([status.name for status in Status], object)

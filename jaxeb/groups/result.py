@@ -12,15 +12,15 @@ from jax import Array
 
 from jaxeb.core.arrays import ArrayLike, as_float, broadcast
 from jaxeb.core.checks import require, require_key, whole_number
+from jaxeb.families.mixture.prior import OnGrid
 from jaxeb.fitting.prediction import new_units
 from jaxeb.fitting.result import Fit
 from jaxeb.groups.labels import Index, as_list, group_rows, quoted
 from jaxeb.groups.layout import Layout, Tile, pick, plan
 from jaxeb.groups.printing import Overview
+from jaxeb.model.prior import Prior
+from jaxeb.model.units import Units
 from jaxeb.observations.base import Observation
-from jaxeb.priors.base import Prior
-from jaxeb.priors.mixture import OnGrid
-from jaxeb.priors.regression import Units
 
 _CELLS_PER_LAP = 2**23  # of draws, padding included
 

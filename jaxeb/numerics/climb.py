@@ -11,8 +11,8 @@ from jax import Array, lax
 
 from jaxeb.numerics.factors import eigh
 from jaxeb.numerics.linalg import diagonal, inverse_cholesky, matmul, solve
-from jaxeb.numerics.loops import remembered
-from jaxeb.numerics.promotion import promoting
+from jaxeb.runtime.loops import remembered
+from jaxeb.runtime.promotion import promoting
 
 _NEWTON_STEPS = 200
 _OTHER_STEPS = 5000

@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxeb.numerics.blocks import one_at_a_time
 from jaxeb.numerics.linalg import diagonal, inverse_cholesky, matmul
-from jaxeb.numerics.promotion import promoting
 from jaxeb.numerics.special import safe_sqrt
+from jaxeb.runtime.blocks import one_at_a_time
+from jaxeb.runtime.promotion import promoting
 
 _MOST_CANCELLATION = 8  # the factor by which a whitener's last pass may magnify rounding
 _MOST_PASSES = 8

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxeb.numerics.promotion import promoting
+from jaxeb.runtime.promotion import promoting
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))

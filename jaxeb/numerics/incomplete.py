@@ -16,9 +16,9 @@ import numpy as np
 from jax import Array, lax
 from scipy.special import roots_jacobi
 
-from jaxeb.numerics.loops import select
 from jaxeb.numerics.special import expm1, log1p, normal_tail_and_density
 from jaxeb.numerics.stirling import HALF_LOG_TWO_PI, stirling_remainder
+from jaxeb.runtime.loops import select
 
 
 def _rule(points: int, power: float) -> np.ndarray:

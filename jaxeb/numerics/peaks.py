@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
-from jaxeb.numerics.loops import batch_max, remembered, select, write_row
 from jaxeb.numerics.newton import Maximum, maximise
+from jaxeb.runtime.loops import batch_max, remembered, select, write_row
 
 _SPACING = 0.6
 _MAX_KNOTS = 64

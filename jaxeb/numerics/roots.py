@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxeb.numerics.loops import remembered
+from jaxeb.runtime.loops import remembered
 
 _MAX_STEPS = 100
 

@@ -12,8 +12,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxeb.numerics import quadratic
-from jaxeb.numerics.loops import select
 from jaxeb.numerics.tables import Likelihoods, in_blocks, per_component, per_item
+from jaxeb.runtime.loops import select
 
 _MAX_PASSES = 300
 _WORKING_SET = 32

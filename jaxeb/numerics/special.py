@@ -11,7 +11,7 @@ import numpy as np
 import scipy.special
 from jax import Array
 
-from jaxeb.numerics.promotion import promoting
+from jaxeb.runtime.promotion import promoting
 
 
 def polynomial(coefficients: Sequence[Any], x: Array) -> Array:

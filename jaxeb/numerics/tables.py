@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxeb.numerics.blocks import split
-from jaxeb.numerics.loops import zeros_like_result
+from jaxeb.runtime.blocks import split
+from jaxeb.runtime.loops import zeros_like_result
 
 _COLUMNS = 8
 _STORED_BYTES = 2**30  # a larger table is recomputed on every pass

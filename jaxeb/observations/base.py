@@ -8,16 +8,17 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxeb.core.arrays import ArrayLike, Shape, as_float, broadcast, float_type, is_traced
-from jaxeb.core.batching import over_datasets
+from jaxeb.core.arrays import ArrayLike, as_float, broadcast, float_type
 from jaxeb.core.checks import Check, passes, require
 from jaxeb.core.frames import Labels, aligned_labels
 from jaxeb.core.pytree import Pytree
+from jaxeb.distributions.base import Distribution
+from jaxeb.distributions.gamma_beta import Unlinked
+from jaxeb.distributions.links import LINKS, Link
+from jaxeb.distributions.normal import Gaussian
 from jaxeb.numerics.landmarks import contours, mode
-from jaxeb.posteriors.base import Distribution
-from jaxeb.posteriors.gamma_beta import Unlinked
-from jaxeb.posteriors.links import LINKS, Link
-from jaxeb.posteriors.normal import Gaussian
+from jaxeb.runtime.arrays import Shape, is_traced
+from jaxeb.runtime.batching import over_datasets
 
 _NOT_DATA = ("_mask", "_labels", "_columns")
 
@@ -117,7 +118,7 @@ class Observation(Pytree):
         return self._informative & self._unmasked
 
     @property
-    def instructive(self) -> Array:
+    def used_in_fit(self) -> Array:
         """Which units the prior is learned from."""
         return self.observed
 
@@ -133,7 +134,7 @@ class Observation(Pytree):
     @property
     def raw(self) -> Array:
         """Each unit's estimate of θ from its own data alone."""
-        return self.link.inverse(self.rough()[0])
+        return self.link.inverse(self.normal_approximation()[0])
 
     @property
     def is_custom(self) -> bool:
@@ -209,7 +210,7 @@ class Observation(Pytree):
         """Each unit's log likelihood at θ, which broadcasts against the units."""
         raise NotImplementedError(f"{type(self).__name__} needs a `log_density` method.")
 
-    def rough(self) -> tuple[Array, Array]:
+    def normal_approximation(self) -> tuple[Array, Array]:
         """Each unit's approximate estimate and standard error, on the link's scale."""
         constant = lax.stop_gradient(self)
         likelihood = lambda z: constant.log_density(self.link.inverse(z))
@@ -230,7 +231,7 @@ class Observation(Pytree):
 
     def raw_distribution(self) -> Distribution:
         """The distribution whose quantiles are each unit's raw interval."""
-        estimate, se = self.rough()
+        estimate, se = self.normal_approximation()
         sd = se * jnp.exp(self.link.log_slope(estimate))
         return Unlinked(Gaussian(estimate, se**2), self.link.inverse(estimate), sd, self.link)
 

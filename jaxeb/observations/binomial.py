@@ -7,12 +7,12 @@ from jax import Array
 
 from jaxeb.core.arrays import ArrayLike
 from jaxeb.core.checks import Check
+from jaxeb.distributions.base import Distribution
+from jaxeb.distributions.gamma_beta import LEAST_SHAPE, ExactLimits, LogGammaOrLogitBeta, Unlinked
 from jaxeb.numerics.sampling import binomial
 from jaxeb.numerics.special import safe_sqrt
 from jaxeb.numerics.stirling import log_binomial
 from jaxeb.observations.base import Observation
-from jaxeb.posteriors.base import Distribution
-from jaxeb.posteriors.gamma_beta import LEAST_SHAPE, ExactLimits, LinkedShapes, Unlinked
 
 
 class Binomial(Observation):
@@ -95,7 +95,7 @@ class Binomial(Observation):
     def log_density(self, theta: Array) -> Array:
         return log_binomial(self.successes, self.failures, theta, 1 - theta)
 
-    def rough(self) -> tuple[Array, Array]:
+    def normal_approximation(self) -> tuple[Array, Array]:
         a, b = self.successes + 0.5, self.failures + 0.5
         return jnp.log(a / b), jnp.sqrt(1 / a + 1 / b)
 
@@ -110,7 +110,7 @@ class Binomial(Observation):
 
     def raw_distribution(self) -> Distribution:
         """Clopper and Pearson's limits."""
-        beta = lambda a, b: LinkedShapes(jnp.log(a / b), a, b)
+        beta = lambda a, b: LogGammaOrLogitBeta(jnp.log(a / b), a, b)
         lower = beta(self.successes + LEAST_SHAPE, self.failures + 1)
         upper = beta(self.successes + 1, self.failures + LEAST_SHAPE)
         sd = safe_sqrt(self.raw * self.failures) / self.trials

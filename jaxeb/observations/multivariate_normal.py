@@ -6,15 +6,16 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxeb.core.arrays import ArrayLike, Shape, shape_of
+from jaxeb.core.arrays import ArrayLike, shape_of
 from jaxeb.core.checks import Check
 from jaxeb.core.frames import column_names
+from jaxeb.distributions.base import Affine, Distribution
+from jaxeb.distributions.normal import Gaussian
 from jaxeb.numerics.factors import cholesky, transform
 from jaxeb.numerics.linalg import diagonal
 from jaxeb.observations.base import Observation
 from jaxeb.observations.normal import float32_check
-from jaxeb.posteriors.base import Affine, Distribution
-from jaxeb.posteriors.normal import Gaussian
+from jaxeb.runtime.arrays import Shape
 
 MAX_DIMENSION = 32
 

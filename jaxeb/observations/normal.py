@@ -6,10 +6,10 @@ from jax import Array
 
 from jaxeb.core.arrays import ArrayLike
 from jaxeb.core.checks import Check
+from jaxeb.distributions.base import Affine, Distribution
+from jaxeb.distributions.normal import Gaussian
 from jaxeb.numerics.stirling import HALF_LOG_TWO_PI
 from jaxeb.observations.base import Observation
-from jaxeb.posteriors.base import Affine, Distribution
-from jaxeb.posteriors.normal import Gaussian
 
 _FLOAT32_MAX_RATIO = 1e5
 
@@ -63,7 +63,7 @@ class Normal(Observation):
     def log_density(self, theta: Array) -> Array:
         return -0.5 * ((self.y - theta) / self.se) ** 2 - jnp.log(self.se) - HALF_LOG_TWO_PI
 
-    def rough(self) -> tuple[Array, Array]:
+    def normal_approximation(self) -> tuple[Array, Array]:
         return self.y, self.se
 
     def sample(self, key: Array, theta: Array) -> Array:

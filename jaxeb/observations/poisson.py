@@ -7,12 +7,12 @@ from jax import Array
 
 from jaxeb.core.arrays import ArrayLike
 from jaxeb.core.checks import Check
+from jaxeb.distributions.base import Distribution
+from jaxeb.distributions.gamma_beta import LEAST_SHAPE, ExactLimits, LogGammaOrLogitBeta, Unlinked
 from jaxeb.numerics.sampling import poisson
 from jaxeb.numerics.special import safe_sqrt
 from jaxeb.numerics.stirling import log_poisson
 from jaxeb.observations.base import Observation
-from jaxeb.posteriors.base import Distribution
-from jaxeb.posteriors.gamma_beta import LEAST_SHAPE, ExactLimits, LinkedShapes, Unlinked
 
 
 class Poisson(Observation):
@@ -65,7 +65,7 @@ class Poisson(Observation):
     def log_density(self, theta: Array) -> Array:
         return log_poisson(self.counts, self.exposure * theta)
 
-    def rough(self) -> tuple[Array, Array]:
+    def normal_approximation(self) -> tuple[Array, Array]:
         return jnp.log((self.counts + 0.5) / self.exposure), 1 / jnp.sqrt(self.counts + 0.5)
 
     def sample(self, key: Array, theta: Array) -> Array:
@@ -76,6 +76,6 @@ class Poisson(Observation):
 
     def raw_distribution(self) -> Distribution:
         """Garwood's limits."""
-        gamma = lambda shape: LinkedShapes(jnp.log(shape / self.exposure), shape)
+        gamma = lambda shape: LogGammaOrLogitBeta(jnp.log(shape / self.exposure), shape)
         limits = ExactLimits(gamma(self.counts + LEAST_SHAPE), gamma(self.counts + 1))
         return Unlinked(limits, self.raw, safe_sqrt(self.counts) / self.exposure, self.link)

@@ -8,13 +8,13 @@ from jax import Array
 
 from jaxeb.core.arrays import ArrayLike
 from jaxeb.core.checks import Check
+from jaxeb.distributions.base import Distribution
+from jaxeb.distributions.gamma_beta import LogGammaOrLogitBeta, Unlinked
+from jaxeb.distributions.links import FAR
 from jaxeb.numerics import incomplete
 from jaxeb.numerics.linalg import average
 from jaxeb.numerics.sampling import log_gamma
 from jaxeb.observations.base import Observation
-from jaxeb.posteriors.base import Distribution
-from jaxeb.posteriors.gamma_beta import LinkedShapes, Unlinked
-from jaxeb.posteriors.links import FAR
 
 _ROUNDING_DEPTH = math.log(1e8)
 
@@ -52,7 +52,7 @@ class SampleVariance(Observation):
         return self.df != 0
 
     @property
-    def instructive(self) -> Array:
+    def used_in_fit(self) -> Array:
         return self.observed & (self.s2 > 0)
 
     @property
@@ -67,7 +67,7 @@ class SampleVariance(Observation):
         """Least squares leaves a constant row a tiny variance, far below the others. Make it 0."""
         logs = self.log_s2 - (0 if offset is None else offset)
         # The larger variances set the scale, because the tiny ones may be in the majority.
-        larger = self.instructive & (logs >= average(logs, self.instructive))
+        larger = self.used_in_fit & (logs >= average(logs, self.used_in_fit))
         typical = average(logs, larger)
         scatter = average(jnp.abs(logs - typical), larger)
         # Few degrees of freedom, or widely differing units, can give a tiny variance honestly.
@@ -83,9 +83,9 @@ class SampleVariance(Observation):
             theta > 0, jnp.where(self.s2 > 0, value, -self.df / 2 * log_theta), -jnp.inf
         )
 
-    def rough(self) -> tuple[Array, Array]:
+    def normal_approximation(self) -> tuple[Array, Array]:
         smallest = jnp.min(
-            jnp.where(self.instructive, self.log_s2, jnp.inf), axis=-1, keepdims=True
+            jnp.where(self.used_in_fit, self.log_s2, jnp.inf), axis=-1, keepdims=True
         )
         estimate = jnp.where(self.s2 > 0, self.log_s2, jnp.where(smallest < jnp.inf, smallest, 0))
         return estimate, jnp.sqrt(2 / self.df * (1 + 1 / self.df))
@@ -97,5 +97,5 @@ class SampleVariance(Observation):
     def raw_distribution(self) -> Distribution:
         """The chi-square interval."""
         mode = jnp.where(self.s2 > 0, self.log_s2, -FAR)
-        linked = LinkedShapes(mode, self.df / 2, sign=-1)
+        linked = LogGammaOrLogitBeta(mode, self.df / 2, sign=-1)
         return Unlinked(linked, self.s2, self.s2 * jnp.sqrt(2 / self.df), self.link)

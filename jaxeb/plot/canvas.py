@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jaxeb.core.arrays import is_traced
-from jaxeb.core.sharding import gathered
 from jaxeb.core.status import Status
+from jaxeb.families.conjugate.prior import ConjugatePrior
+from jaxeb.families.mixture.scale import ScaleMixturePrior
 from jaxeb.fitting.printing import counted
 from jaxeb.fitting.result import Fit
 from jaxeb.fitting.verdict import has_prior
@@ -15,8 +15,8 @@ from jaxeb.observations.base import Observation
 from jaxeb.observations.binomial import Binomial
 from jaxeb.observations.poisson import Poisson
 from jaxeb.observations.sample_variance import SampleVariance
-from jaxeb.priors.conjugate import ConjugatePrior
-from jaxeb.priors.scale_mixture import ScaleMixturePrior
+from jaxeb.runtime.arrays import is_traced
+from jaxeb.runtime.sharding import gathered
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -6,16 +6,16 @@ import jax
 import numpy as np
 from scipy import special
 
-from jaxeb.diagnostics.laws import Blend, Curve, Law
-from jaxeb.diagnostics.predictive import Model, linked, unlinked
+from jaxeb.diagnostics.predictive import Predictive, linked, unlinked
 from jaxeb.diagnostics.residuals import Residuals
+from jaxeb.distributions.host import HostDistribution, HostMixture, HostTabulated
+from jaxeb.families.mixture.log_spline import LogSplinePrior
 from jaxeb.fitting.printing import counted
 from jaxeb.fitting.result import Fit
 from jaxeb.fitting.verdict import has_prior, is_testable, residuals_of, verdict_on
 from jaxeb.observations.base import Observation
 from jaxeb.plot import canvas
 from jaxeb.plot.canvas import FITTED, PRIOR, RAW
-from jaxeb.priors.log_spline import LogSplinePrior
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -53,7 +53,7 @@ def prior(fit: Fit, *, bins: int | None = None, ax: "Axes | None" = None) -> "Ax
     if bins is not None and not (isinstance(bins, int | np.integer) and 1 <= bins <= 1000):
         raise ValueError(f"`bins` is {bins!r}: it must be a whole number from 1 to 1,000.")
     raw = canvas.raw_estimates(fit)
-    index = np.flatnonzero(np.isfinite(raw) & np.asarray(fit.data.instructive))
+    index = np.flatnonzero(np.isfinite(raw) & np.asarray(fit.data.used_in_fit))
     ax = canvas.axes(ax)
     scale = canvas.scale_for(fit.data, raw)
     ax.set(xscale=scale, xlabel=canvas.quantity(fit.data), ylabel="units per bin")
@@ -61,7 +61,7 @@ def prior(fit: Fit, *, bins: int | None = None, ax: "Axes | None" = None) -> "Ax
         canvas.remark(ax, "No unit has data")
         return ax
 
-    model = Model.of(fit._units, fit.prior, index) if has_prior(fit) else None
+    model = Predictive.of(fit._units, fit.prior, index) if has_prior(fit) else None
     per_unit = None if model is None else model.per_unit
     values = raw[index] if model is None or per_unit is None else model.data._first / per_unit
     edges = _edges(fit, np.asarray(values), per_unit, bins, log=scale == "log")
@@ -116,39 +116,46 @@ def _edges(
     return np.linspace(low - nudge, high + np.e * nudge, bins + 1)
 
 
-def _expected_shares(fit: Fit, model: Model, edges: np.ndarray) -> np.ndarray:
+def _expected_shares(fit: Fit, model: Predictive, edges: np.ndarray) -> np.ndarray:
     """The chance that a unit's raw estimate falls in each bin."""
     most = int(np.clip(_MICROSECONDS / (model.cost * len(edges)), 1, 5000))
     # Evenly through the units in order of precision, which is steadier than a random choice.
     order = np.argsort(model.centre_and_variance()[1], kind="stable")
     most = min(most, len(order))
     some = model.rows[order[((np.arange(most) + 0.5) * len(order) / most).astype(int)]]
-    grid = Model.of(fit._units, fit.prior, np.repeat(some, len(edges)))
+    grid = Predictive.of(fit._units, fit.prior, np.repeat(some, len(edges)))
     limits = np.tile(edges, len(some))
     limits = limits if grid.per_unit is None else np.floor(limits * grid.per_unit)
     return np.diff(special.ndtr(grid.at_most(limits)).reshape(len(some), -1).mean(axis=0))
 
 
 def _draw_prior(
-    ax: "Axes", fit: Fit, model: Model, edges: np.ndarray, top: float, entries: list[Any]
+    ax: "Axes", fit: Fit, model: Predictive, edges: np.ndarray, top: float, entries: list[Any]
 ) -> float:
     """Add the prior's curve and stems, and their legend. Returns the height that they need."""
     law, k, data = model.prior, len(model.rows), model.data
     moved = fit._units.covariates is not None or fit._units.offset is not None
     name, weight, cells, peak = "fitted prior" + ", over all units" * moved, 1.0, _CELLS, 0.0
-    if isinstance(law, Blend) and isinstance(fit.prior, LogSplinePrior) and len(law.points) > 1:
+    if (
+        isinstance(law, HostMixture)
+        and isinstance(fit.prior, LogSplinePrior)
+        and len(law.points) > 1
+    ):
         middles = (law.points[1:] + law.points[:-1]) / 2
         knots = np.r_[law.points[0], middles, law.points[-1]]
         with np.errstate(divide="ignore"):
-            law = Curve.of(law.shift, knots, np.log(law.weights / np.diff(knots)))
+            law = HostTabulated.of(law.shift, knots, np.log(law.weights / np.diff(knots)))
         cells = min(len(middles) // 2 + 1, _CELLS)
-    elif isinstance(law, Blend) and (atoms := _point_masses(law, data)).any():
+    elif isinstance(law, HostMixture) and (atoms := _point_masses(law, data)).any():
         if moved:  # each unit has its own point masses, which only bins can show
             cells = len(edges) - 1
         else:
             peak = _draw_stems(ax, model, law.points[atoms], law.weights[atoms], edges, top)
             entries.append((canvas.swatch(PRIOR), "fitted prior's point masses"))
-            weight, law = law.weights[~atoms].sum(), Blend(law.shift, *(x[~atoms] for x in law[1:]))
+            weight, law = (
+                law.weights[~atoms].sum(),
+                HostMixture(law.shift, *(x[~atoms] for x in law[1:])),
+            )
             name = "the rest of it"
     if weight > 0:
         scale = ax.xaxis.get_transform()
@@ -165,7 +172,7 @@ def _draw_prior(
     return float(np.clip(peak, top, _TALLEST * top))
 
 
-def _point_masses(law: Blend, data: Observation) -> np.ndarray:
+def _point_masses(law: HostMixture, data: Observation) -> np.ndarray:
     """Which components have no width, as none has at an end of θ's range."""
     return (law.sds == 0) | np.isin(
         unlinked(data, law.points), [data.link.lowest, data.link.highest]
@@ -173,13 +180,15 @@ def _point_masses(law: Blend, data: Observation) -> np.ndarray:
 
 
 @np.errstate(all="ignore")
-def _prior_shares(law: Law, z: np.ndarray, k: int, most: int, weight: float) -> np.ndarray:
+def _prior_shares(
+    law: HostDistribution, z: np.ndarray, k: int, most: int, weight: float
+) -> np.ndarray:
     """The prior's mass between the points z, averaged over some of the k units."""
-    if isinstance(law, Blend):
+    if isinstance(law, HostMixture):
         most = min(most, 10_000 // len(law.points) + 1)
         law = law._replace(weights=law.weights / weight)
     some = np.argsort(law[0])[((np.arange(min(most, k)) + 0.5) * k / min(most, k)).astype(int)]
-    if isinstance(law, Blend | Curve):
+    if isinstance(law, HostMixture | HostTabulated):
         law = law._replace(shift=law.shift[some])
     else:
         law = jax.tree.map(lambda x: x[some] if np.ndim(x) else x, law)
@@ -187,7 +196,12 @@ def _prior_shares(law: Law, z: np.ndarray, k: int, most: int, weight: float) -> 
 
 
 def _draw_stems(
-    ax: "Axes", model: Model, points: np.ndarray, weights: np.ndarray, edges: np.ndarray, top: float
+    ax: "Axes",
+    model: Predictive,
+    points: np.ndarray,
+    weights: np.ndarray,
+    edges: np.ndarray,
+    top: float,
 ) -> float:
     """Point masses, as tall as their numbers of units if that fits. The largest are labelled."""
     points, which = np.unique(points, return_inverse=True)

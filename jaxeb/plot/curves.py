@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from jaxeb.core.arrays import is_traced
 from jaxeb.core.checks import probability
 from jaxeb.evaluation.result import Evaluation
 from jaxeb.plot import canvas
+from jaxeb.runtime.arrays import is_traced
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -7,17 +7,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxeb.core.arrays import ArrayLike, is_traced
-from jaxeb.core.batching import over_datasets
+from jaxeb.core.arrays import ArrayLike
 from jaxeb.core.checks import passes, require
-from jaxeb.core.sharding import gathered
+from jaxeb.distributions.gamma_beta import chi_square
+from jaxeb.families.normal.prior import NormalPrior
+from jaxeb.model.prior import all_checks, batched_checks
+from jaxeb.model.units import Units
 from jaxeb.numerics import incomplete
 from jaxeb.observations.base import require_kind
 from jaxeb.observations.normal import Normal
-from jaxeb.posteriors.gamma_beta import chi_square
-from jaxeb.priors.base import all_checks, batched_checks
-from jaxeb.priors.normal import NormalPrior
-from jaxeb.priors.regression import Units
+from jaxeb.runtime.arrays import is_traced
+from jaxeb.runtime.batching import over_datasets
+from jaxeb.runtime.sharding import gathered
 
 
 class Heterogeneity(NamedTuple):

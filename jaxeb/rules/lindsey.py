@@ -12,11 +12,11 @@ import numpy as np
 from jax import Array, lax
 from scipy.special import ndtr, ndtri
 
-from jaxeb.numerics.blocks import one_at_a_time
 from jaxeb.numerics.climb import climb, implicit_maximum
 from jaxeb.numerics.linalg import matmul, orthogonalise
 from jaxeb.numerics.order import sort
 from jaxeb.numerics.splines import natural_spline
+from jaxeb.runtime.blocks import one_at_a_time
 
 _FEWEST_UNITS = 20
 _NODES, _WEIGHTS = np.polynomial.legendre.leggauss(24)

@@ -4,9 +4,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxeb.core.checks import Check, require
+from jaxeb.families.mixture.nonparametric import NonparametricPrior
 from jaxeb.fitting.fit import fit
 from jaxeb.observations.base import Observation
-from jaxeb.priors.nonparametric import NonparametricPrior
 
 
 def alike(data: Observation, name: str) -> Check:

@@ -7,14 +7,14 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxeb.core.arrays import ArrayLike
-from jaxeb.core.batching import over_datasets
 from jaxeb.core.checks import Check, passes, require
 from jaxeb.core.status import Status
+from jaxeb.families.linked.inverse_gamma import InverseGammaPrior
 from jaxeb.fitting.fit import fit
 from jaxeb.numerics import incomplete
 from jaxeb.numerics.special import reciprocal
 from jaxeb.observations.sample_variance import SampleVariance
-from jaxeb.priors.inverse_gamma import InverseGammaPrior
+from jaxeb.runtime.batching import over_datasets
 
 
 class ModeratedT(NamedTuple):

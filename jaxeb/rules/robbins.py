@@ -3,7 +3,6 @@
 import jax.numpy as jnp
 from jax import Array
 
-from jaxeb.core.batching import over_datasets
 from jaxeb.core.checks import Check, passes, require
 from jaxeb.numerics.linalg import average
 from jaxeb.numerics.order import sort
@@ -12,6 +11,7 @@ from jaxeb.observations.normal import Normal
 from jaxeb.observations.poisson import Poisson
 from jaxeb.rules.marginal import alike, through_fitted_marginal
 from jaxeb.rules.shrinking import Deviations
+from jaxeb.runtime.batching import over_datasets
 
 
 def robbins(data: Poisson, *, monotone: bool = True) -> Array:

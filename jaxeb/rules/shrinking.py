@@ -7,13 +7,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxeb.core.arrays import ArrayLike, as_float, broadcast
-from jaxeb.core.batching import over_datasets
 from jaxeb.core.checks import Check, passes, require
 from jaxeb.core.frames import aligned_labels
 from jaxeb.core.pytree import Pytree
 from jaxeb.numerics.special import reciprocal
 from jaxeb.observations.base import require_kind
 from jaxeb.observations.normal import Normal
+from jaxeb.runtime.batching import over_datasets
 
 
 class Deviations(Pytree):

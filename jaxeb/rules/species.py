@@ -9,10 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxeb.core.arrays import ArrayLike, as_float, float_type, is_traced
-from jaxeb.core.batching import over_datasets
+from jaxeb.core.arrays import ArrayLike, as_float, float_type
 from jaxeb.core.checks import Check, passes, require
 from jaxeb.numerics.special import safe_sqrt
+from jaxeb.runtime.arrays import is_traced
+from jaxeb.runtime.batching import over_datasets
 
 _TERMS = 32  # past t = 1 the series is cut within this many
 _LARGEST_T = 1e6  # the curve has levelled off long before

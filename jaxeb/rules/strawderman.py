@@ -12,13 +12,13 @@ import numpy as np
 from jax import Array
 
 from jaxeb.core.arrays import ArrayLike, as_float, broadcast, float_type
-from jaxeb.core.batching import over_datasets
 from jaxeb.core.checks import Check, passes, require
 from jaxeb.numerics.kummer import inverse_kummer
 from jaxeb.numerics.special import reciprocal, shares
 from jaxeb.observations.base import require_kind
 from jaxeb.observations.normal import Normal
 from jaxeb.rules.shrinking import Deviations, apply_rule
+from jaxeb.runtime.batching import over_datasets
 
 
 def baranchik_r(s: ArrayLike, p: ArrayLike, a: ArrayLike = 2.0) -> Array:

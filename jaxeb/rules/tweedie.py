@@ -7,15 +7,15 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxeb.core.arrays import ArrayLike, as_float, float_type
-from jaxeb.core.batching import over_datasets
 from jaxeb.core.checks import Check, passes, require
 from jaxeb.core.functions import Function
 from jaxeb.numerics.linalg import average
-from jaxeb.numerics.loops import select
 from jaxeb.observations.base import require_kind
 from jaxeb.observations.normal import Normal
 from jaxeb.rules.lindsey import log_ratio_derivatives, with_two_derivatives
 from jaxeb.rules.marginal import alike, through_fitted_marginal
+from jaxeb.runtime.batching import over_datasets
+from jaxeb.runtime.loops import select
 
 LogDensity: TypeAlias = Callable[[Array], Array]
 

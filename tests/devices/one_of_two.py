@@ -15,7 +15,7 @@ _jax.make_gloo_tcp_collectives = partial(_jax.make_gloo_tcp_collectives, hostnam
 example = runpy.run_path("examples/many_processes.py", run_name="__main__")
 
 import jaxeb as eb  # noqa: E402
-from jaxeb.core.sharding import gathered  # noqa: E402
+from jaxeb.runtime.sharding import gathered  # noqa: E402
 
 assert (jax.process_count(), jax.device_count()) == (2, 4)
 print("risk", repr(float(example["result"].total_risk)))

@@ -1,0 +1,1 @@
+"""Distributions of θ, their mixtures and their quantiles."""

@@ -1,0 +1,1 @@
+"""A folder per family of priors, which holds its prior, its search and its posterior."""

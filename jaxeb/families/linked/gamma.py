@@ -1,0 +1,140 @@
+"""The gamma prior for Poisson rates."""
+
+from typing import ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxeb.core.arrays import ArrayLike
+from jaxeb.distributions.gamma_beta import LogGammaOrLogitBeta
+from jaxeb.distributions.links import LOG
+from jaxeb.families.linked.pair import Pair, moderate_exp
+from jaxeb.families.linked.prior import LinkedPrior
+from jaxeb.numerics.linalg import average
+from jaxeb.numerics.special import expm1, log1p
+from jaxeb.numerics.stirling import negative_binomial_kernel, poisson_constant
+from jaxeb.observations.base import Observation
+from jaxeb.observations.poisson import Poisson
+
+
+class PoissonGamma(Pair):
+    """countsᵢ ~ negative binomial, with mean expectedᵢ · exp(shiftᵢ).
+
+    Attributes:
+        rate: The prior's mean at a shift of 0.
+        typical_count: The average exposure times the typical rate.
+    """
+
+    counts: Array
+    expected: Array
+    rate: Array
+    typical_count: Array
+
+    @classmethod
+    def of(cls, data: Poisson, centre: Array) -> Self:
+        observed, rate = data.observed, LOG.inverse(centre)
+        typical = average(data.exposure, observed) * LOG.inverse(average(centre, observed))
+        counts, expected = (jnp.where(observed, x, 0) for x in (data.counts, data.exposure * rate))
+        return cls(counts, expected, rate, typical)
+
+    @staticmethod
+    def prior_shapes(centre: Array, spread: Array) -> LogGammaOrLogitBeta:
+        return LogGammaOrLogitBeta(centre, 1 / spread)
+
+    def _mean(self, shift: Array) -> Array:
+        return self.expected * moderate_exp(shift)
+
+    def log_marginal(self, shift: Array, spread: Array) -> Array:
+        return negative_binomial_kernel(self.counts, self._mean(shift), spread)
+
+    def constant(self, data: Poisson) -> Array:
+        return poisson_constant(self.counts)
+
+    def log_marginal_change(self, shift: Array, move: Array, spread: Array) -> Array:
+        # Measured from the rarer of the negative binomial's two outcomes, nothing large cancels.
+        odds = self._mean(shift) * spread
+        mirrored, far = odds > 1, jnp.maximum(jnp.abs(move) - 60, 0)
+        rise = expm1(jnp.minimum(jnp.where(move < 0, -move, move), 60))
+        rising = mirrored == (move < 0)
+        grown = jnp.where(rising, rise, -rise / (1 + rise))
+        logs = log1p(jnp.minimum(odds, 1) / (1 + odds) * grown)
+        logs += jnp.where(rising & (odds > 0), far, 0)
+        shape = 1 / spread
+        return jnp.where(mirrored, -shape, self.counts) * move - (self.counts + shape) * logs
+
+    def derivatives(self, shift: Array, spread: Array) -> tuple[Array, Array]:
+        mean = self._mean(shift)
+        on_prior = 1 / (1 + mean * spread)
+        weight = mean * on_prior * ((1 + self.counts * spread) * on_prior)
+        return (self.counts - mean) * on_prior, weight
+
+    def link_variance(self, shift: Array, spread: Array) -> Array:
+        return jnp.broadcast_to(spread, shift.shape)
+
+    def link_noise(self, shift: Array) -> Array:
+        return 1 / (1 + self._mean(shift))
+
+    def finest_spread(self, shift: Array) -> Array:
+        return 1 / jnp.max(self._mean(shift), initial=1)
+
+    def extreme(self) -> Array:
+        return jnp.where(jnp.sum(self.counts) > 0, 0, -1).astype(self.counts.dtype)
+
+    def tail_power(self, coefficients: int) -> Array:
+        return -jnp.sum(self.counts > 0, dtype=self.counts.dtype)
+
+    def log_spread_prior(self, typical: Array, spread: Array) -> Array:
+        return -2 * jnp.log1p(spread)
+
+    def log_centre_prior(self, typical: Array) -> Array:
+        log_count = typical + jnp.log(jnp.where(self.typical_count > 0, self.typical_count, 1))
+        return log_count - 1.5 * jax.nn.softplus(log_count)
+
+    def moments(self, shift: Array, spread: Array, anchor: Array) -> tuple[Array, Array]:
+        gain = 1 + self.counts * spread
+        mean = self.rate / anchor * moderate_exp(shift) * self.shrinkage(shift, spread) * gain
+        return mean, mean * mean * (spread / gain)
+
+    def shapes(self, shift: Array, spread: Array, anchor: Array) -> LogGammaOrLogitBeta:
+        mean = self.moments(jnp.maximum(shift, -40), spread, anchor)[0]
+        mode = jnp.log(jnp.where(mean > 0, mean, 1)) + jnp.minimum(shift + 40, 0)
+        return LogGammaOrLogitBeta(mode, self.counts + 1 / spread)
+
+    def shrinkage(self, shift: Array, spread: Array) -> Array:
+        return 1 / (1 + self._mean(shift) * spread)
+
+
+class GammaPrior(LinkedPrior):
+    """θᵢ ~ Gamma with mean `mean` · exp(covariatesᵢ · coef + offsetᵢ), for `Poisson` data.
+
+    A field left as `None` is estimated. A given field is fixed, and has one value per dataset.
+
+    Args:
+        mean: The rate where the covariates and offset are 0.
+        dispersion: 1/shape, the squared coefficient of variation. 0 pools the units completely.
+        coef: One coefficient per covariate, on the log scale.
+
+    Example:
+        >>> import jaxeb as eb
+        >>> data = eb.Poisson([0, 10], exposure=2.0)
+        >>> print(eb.fit(data, eb.GammaPrior(mean=1.0, dispersion=0.5)).mean)
+        [0.5 3. ]
+    """
+
+    mean: Array | None
+    dispersion: Array | None
+    coef: Array | None
+
+    observation: ClassVar[type[Observation]] = Poisson
+    domain: ClassVar[str] = "positive"
+    pair: ClassVar[type[Pair]] = PoissonGamma
+
+    def __init__(
+        self,
+        *,
+        mean: ArrayLike | None = None,
+        dispersion: ArrayLike | None = None,
+        coef: ArrayLike | None = None,
+    ) -> None:
+        self._store(mean=mean, dispersion=dispersion, coef=coef)

@@ -1,0 +1,218 @@
+"""What the gamma, beta and inverse gamma priors share: a centre on a link's scale."""
+
+import dataclasses
+from typing import ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxeb.core.checks import Check
+from jaxeb.core.pytree import static
+from jaxeb.distributions.base import Affine, Distribution, Either
+from jaxeb.distributions.gamma_beta import LogGammaOrLogitBeta, Unlinked
+from jaxeb.distributions.links import LINKS, Link
+from jaxeb.distributions.mixture import Family
+from jaxeb.distributions.normal import Gaussian
+from jaxeb.families.conjugate.likelihood import (
+    Likelihood,
+    Mix,
+    Node,
+    Posteriors,
+    WorkingModel,
+    log_reference_ratio,
+)
+from jaxeb.families.conjugate.prior import ConjugatePrior
+from jaxeb.families.linked.likelihood import LinkedLikelihood
+from jaxeb.families.linked.pair import Pair
+from jaxeb.model.predictor import Design
+from jaxeb.model.units import Units
+from jaxeb.numerics.linalg import matmul, squared_norms
+from jaxeb.numerics.special import shares
+from jaxeb.runtime.loops import select
+
+
+class LinkedPrior(ConjugatePrior):
+    """A conjugate prior whose covariates act through a log or logit link."""
+
+    # With covariates far from 0, such as years, a fitted intercept can lie where θ's own scale
+    # underflows or saturates. This is what rounding lost, on the link's scale.
+    _intercept_residual: Array | None = dataclasses.field(default=None, init=False, kw_only=True)
+
+    pair: ClassVar[type[Pair]]
+    marginal: ClassVar[type[LinkedLikelihood]] = LinkedLikelihood
+    spread_name: ClassVar[str] = "dispersion"
+    methods: ClassVar[tuple[str, ...]] = ("bayes", "ml")
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        cls.field_domains = {cls.centre_name: cls.domain, "dispersion": "positive"}
+
+    @staticmethod
+    def simple_hyperprior(spread: Array) -> Array:
+        return -2 * jnp.log1p(spread)
+
+    @staticmethod
+    def simple_reference_ratio(spread: Array, noise: Array, used: Array) -> Array:
+        return log_reference_ratio(shares(noise, jnp.ones_like(spread))[0], spread, used, True)
+
+    def design(self) -> Design:
+        centre = getattr(self, self.centre_name)
+        if centre is None:
+            return Design(None, self.coef)
+        lost = (
+            0 if self._intercept_residual is None else lax.stop_gradient(self._intercept_residual)
+        )
+        return Design(LINKS[self.domain].clipped(centre) + lost, self.coef)
+
+    def filled(self, model: WorkingModel, coef: Array, units: Units) -> Self:
+        prior = super().filled(model, coef, units)
+        if model.design.intercept is not None or (
+            units.covariates is None and units.offset is None
+        ):
+            return prior
+        kept = LINKS[self.domain].clipped(prior.given[self.centre_name])
+        return prior._replace(_intercept_residual=model.user_coefficients(coef)[0] - kept)
+
+    def checks(self) -> list[Check]:
+        checks, centre = super().checks(), getattr(self, self.centre_name)
+        if centre is not None:
+            highest = LINKS[self.domain].highest
+            message = f"it must be from 0 to {highest:g}. It is on θ's own scale, not the link's."
+            checks.append(
+                Check(self.centre_name, (centre >= 0) & (centre <= highest), message, centre)
+            )
+        return checks
+
+    def likelihood(self, units: Units) -> Likelihood:
+        units = units.for_learning()
+        given, observed = self.design(), units.data.observed
+        estimate, se = units.data.normal_approximation()
+        design = Design.of(units, given.intercept, given.coef, jnp.where(observed, se**-2, 0))
+        residuals = jnp.where(observed, estimate - design.known(units), 0)
+        weights = jnp.where(observed, 1 / (se**2 + 1), 0)
+        level = jnp.sum(weights * residuals) / jnp.maximum(jnp.sum(weights), 1e-10)
+        origin = lax.stop_gradient(level) * (given.intercept is None)
+        model = LinkedModel(design, origin, jnp.ones_like(origin), type(self))
+        rough = lax.stop_gradient((residuals - origin, weights))
+        return self.marginal.of(model, model.pair(units), design.columns(units), observed, rough)
+
+    def sample(self, key: Array, shape: tuple[int, ...]) -> Array:
+        centre, spread = self.given[self.centre_name], self.given["dispersion"]
+        draws = self._shapes(jnp.broadcast_to(self.design().intercept, shape)).sample(key)  # type: ignore[arg-type]
+        return jnp.where(spread > 0, LINKS[self.domain].inverse(draws), centre)
+
+    def _shapes(self, centre: Array) -> LogGammaOrLogitBeta:
+        """The distribution of θ on the link's scale, around `centre` on that scale."""
+        spread = jnp.maximum(self.given["dispersion"], jnp.finfo(centre.dtype).eps ** 2)
+        return self.pair.prior_shapes(centre, spread)
+
+    def log_density_at(self, z: Array, shift: Array, link: Link) -> Array:
+        if self.is_custom:
+            return super().log_density_at(z, shift, link)
+        return self._shapes(self.design().intercept + shift).log_density(z)  # type: ignore[operator]
+
+
+class LinkedModel(WorkingModel):
+    """A `LinkedPrior` in one dataset's working coordinates."""
+
+    family: type[LinkedPrior] = static()
+
+    @property
+    def link(self) -> Link:
+        """The link."""
+        return LINKS[self.family.domain]
+
+    def pair(self, units: Units) -> Pair:
+        """The units' data, beside the centres that working coefficients of 0 give them."""
+        return self.family.pair.of(units.data, self.design.known(units) + self.origin)
+
+    def _shift(self, units: Units, node: Node) -> Array:
+        return matmul(self.design.columns(units).T, node.coef)
+
+    def centre(self, units: Units, node: Node) -> Array:
+        return self.link.inverse(self.design.known(units) + self.origin + self._shift(units, node))
+
+    def log_marginal(self, units: Units, node: Node) -> Array:
+        pair = self.pair(units)
+        terms = pair.log_marginal(self._shift(units, node), node.spread) + pair.constant(units.data)
+        return jnp.where(units.data.used_in_fit, terms, 0)
+
+    def fields(self, natural: Array) -> dict[str, Array]:
+        fields = super().fields(natural)
+        if "mean" in fields:
+            fields[self.family.centre_name] = self.link.inverse(fields.pop("mean"))
+        return fields
+
+    def posteriors(self, units: Units, peak: Node) -> Posteriors:
+        pair, shift = self.pair(units), self._shift(units, peak)
+        anchor = lax.stop_gradient(pair.moments(shift, peak.spread, jnp.ones_like(shift))[0])
+        anchor = jnp.where(anchor > 0, jnp.minimum(anchor, jnp.finfo(anchor.dtype).max / 4), 1)
+        vanished = units.data.observed & ~units.data.used_in_fit
+        return LinkedPosteriors(pair, self.design.columns(units), anchor, vanished, peak, self.link)
+
+
+class LinkedPosteriors(Posteriors):
+    """Gamma or beta posteriors. As a family, `at` gives their moments in units of `anchor`."""
+
+    pair: Pair
+    columns: Array
+    anchor: Array
+    vanished: Array  # variances of exactly 0, which put no bound on the precision
+    peak: Node
+    link: Link = static()
+
+    def _shift(self, node: Node) -> Array:
+        coef = node.coef if node.step is None else node.coef + node.step
+        return matmul(self.columns.T, coef)
+
+    def at(self, node: Node) -> Gaussian:
+        mean, variance = self.pair.moments(self._shift(node), node.spread, self.anchor)
+        return Gaussian(mean - 1, variance)
+
+    def shapes(self, node: Node) -> LogGammaOrLogitBeta:
+        """The posteriors on the link's scale, less that of `anchor` if the link is the log."""
+        shift = matmul(self.columns.T, node.coef)
+        spread = jnp.maximum(node.spread, jnp.finfo(shift.dtype).eps ** 2)
+        if node.step is None:
+            return self.pair.shapes(shift, spread, self.anchor)
+        # Near a spread of 0 the posteriors are narrower than the gaps between the coefficients'
+        # points. Widen them, and draw the points in to keep the total variance.
+        variance = squared_norms(matmul(node.coef_root, self.columns))
+        own = self.pair.link_variance(shift, node.spread)
+        share = jnp.maximum(node.blur**2 - own / jnp.maximum(variance, own), 0)  # type: ignore[operator]
+        shift += jnp.sqrt(1 - share) * matmul(self.columns.T, node.step)
+        return self.pair.shapes(shift, spread, self.anchor).widened(share * variance)
+
+    def combine(self, mix: Mix) -> Distribution:
+        excess, sd = mix(self).mean_and_sd()
+        # Where the mean may be infinite, it is taken at the peak.
+        at_peak = self.at(self.peak).mean_and_sd()
+        excess, sd = select(
+            self.vanished, at_peak, (jnp.where(sd < jnp.inf, excess, at_peak[0]), sd)
+        )
+        mean, sd = self.pair.summaries(1 + excess, sd, self.anchor)
+        unit = self.pair.unit(self.anchor)
+        smooth = Unlinked(mix(_OnLinkScale(self)), mean, sd, self.link)
+        point = Gaussian(mean, jnp.zeros_like(mean))
+        return Affine(Either(sd > 0, smooth, point), jnp.zeros_like(unit), unit)
+
+    def shrinkage(self, node: Node) -> Array:
+        return self.pair.shrinkage(self._shift(node), node.spread)
+
+    def sample(self, key: Array, node: Node) -> Array:
+        jitter, key = jax.random.split(key)
+        if node.step is not None and node.blur is not None:
+            noise = jax.random.normal(jitter, node.coef.shape, node.coef.dtype)
+            step = jnp.sqrt(1 - node.blur**2) * node.step + node.blur * matmul(
+                node.coef_root.T, noise
+            )
+            node = Node(node.spread, node.coef + step, node.coef_root)
+        return self.pair.unit(self.anchor) * self.link.inverse(self.shapes(node).sample(key))
+
+
+class _OnLinkScale(Family):
+    posteriors: LinkedPosteriors
+
+    def at(self, node: Node) -> LogGammaOrLogitBeta:
+        return self.posteriors.shapes(node)

@@ -1,0 +1,1 @@
+"""Priors that are finite mixtures, and so learn their shape."""

@@ -1,0 +1,144 @@
+"""First estimates of the units, from which a mixture's grid and starting points are chosen."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxeb.core.pytree import Pytree
+from jaxeb.distributions.links import IDENTITY
+from jaxeb.model.units import Units
+from jaxeb.numerics.implicit import implicit_root
+from jaxeb.numerics.linalg import average
+from jaxeb.numerics.roots import find_root
+
+
+class PilotEstimates(Pytree):
+    """The units' approximate estimates less their offsets, on the link scale.
+
+    Attributes:
+        used: Which units the prior is learned from. The others' estimates are 0.
+        typical_se: The geometric mean of their standard errors.
+        resolved_se: The se at which k equal units would show the prior in as much detail.
+    """
+
+    estimate: Array
+    se: Array
+    used: Array
+    count: Array
+    typical_se: Array
+    resolved_se: Array
+
+    @classmethod
+    def of(cls, units: Units, resolving: bool = False) -> "PilotEstimates":
+        """`resolved_se` is just `typical_se`, unless `resolving`."""
+        (estimate, se), used = units.data.normal_approximation(), units.data.used_in_fit
+        estimate = estimate if units.offset is None else estimate - units.offset
+        count = jnp.sum(used, dtype=se.dtype)
+        # One unit that is all but exact, or all but useless, must not set the scale.
+        logs = jnp.log(se)
+        mean = lambda x: average(x, used)
+        typical = mean(logs)
+        for _ in range(3):
+            typical += mean(jnp.clip(logs - typical, -3, 3))
+        typical, estimate = jnp.exp(typical), jnp.where(used, estimate, 0)
+        pilot = cls(estimate, se, used, count, typical, typical)
+        if resolving:
+            pilot = pilot._resolved(units.data.link is IDENTITY)
+        elif units.data.link is IDENTITY:
+            # Nor must the noise in such a unit stretch the grid.
+            centre, slack = pilot._centre(typical), 3 * jnp.maximum(se - 4 * typical, 0)
+            near = jnp.abs(estimate - centre) < slack
+            pulled = jnp.where(near, centre, estimate - jnp.sign(estimate - centre) * slack)
+            pilot = pilot._replace(estimate=jnp.where(used, pulled, 0))
+        for side, end in ((1, units.data.link.lowest), (-1, units.data.link.highest)):
+            if math.isfinite(end):
+                pilot = pilot._bounded(units.data.raw == end, side)
+        return pilot
+
+    def _weighted_mean(self, values: Array, weights: Array) -> Array:
+        return average(weights * values, self.used) / (average(weights, self.used) + 1e-30)
+
+    def _centre(self, scale: Array) -> Array:
+        return self._weighted_mean(self.estimate, 1 / (1 + jnp.minimum(self.se / scale, 1e15) ** 2))
+
+    def _resolved(self, rescale: bool) -> "PilotEstimates":
+        """Let precise units set the scale, if they show a prior narrower than the typical se.
+
+        With `rescale`, each noisier estimate moves to where it would lie if it were as precise.
+        """
+        finest = _resolved_se(self.se, self.used, self.count, self.typical_se)
+        centre, noise = self._centre(finest), jnp.minimum(self.se / finest, 1e6)
+        gaps = (self.estimate - centre) / finest
+        # The precise units' sd, from the mean of their logarithms so that outliers count little.
+        weights = (1 + noise**2) ** -2
+        width = 1.6 * jnp.exp(self._weighted_mean(jnp.log(jnp.hypot(gaps, 0.25)), weights))
+        # The prior's variance, on the high side where only a few units show it.
+        doubt = self._weighted_mean(weights, weights) / (
+            jnp.sum(jnp.where(self.used, weights, 0)) + 1e-30
+        )
+        variance = jnp.maximum(width**2 * (1 + 8 * doubt) - 1, 0)
+        wanted = jnp.sqrt(variance + jnp.maximum(finest / self.typical_se, 0.5) ** 2)
+        resolved = self._replace(resolved_se=jnp.minimum(self.typical_se, finest * wanted))
+        if not rescale:
+            return resolved
+        total = jnp.sqrt(variance + noise**2 + 1e-12)
+        # A unit that is further out than chance allows is left where it is.
+        real = jnp.clip(jnp.abs(gaps) / total - jnp.sqrt(2 * jnp.log(self.count + 2)) - 0.3, 0, 1)
+        moved = self.estimate - (1 - real) * jnp.maximum(1 - wanted / total, 0) * (
+            self.estimate - centre
+        )
+        return resolved._replace(estimate=jnp.where(self.used, moved, 0))
+
+    def _bounded(self, at_end: Array, side: int) -> "PilotEstimates":
+        """A count of 0 on little exposure is no reason to extend the grid to high rates."""
+        tightest = self.extreme(self.estimate, -side)
+        limit = self.extreme(jnp.where(at_end, tightest, self.estimate), side)
+        past = self.used & (side * (self.estimate - limit) > 0)
+        return self._replace(estimate=jnp.where(past, limit, self.estimate))
+
+    def extreme(self, values: Array, side: int) -> Array:
+        """The used units' smallest value for side −1, and largest for +1; 0 if there are none."""
+        largest = jnp.max(jnp.where(self.used, side * values, -jnp.inf))
+        return jnp.where(largest > -jnp.inf, side * largest, 0)
+
+    def densest(self) -> Array:
+        """A centre that outliers don't move: towards the median first, then a Cauchy location."""
+
+        def reweigh(step: Array, centre: Array) -> Array:
+            gap = (self.estimate - centre) / self.typical_se
+            square = jnp.clip((self.se / self.typical_se) ** 2 + gap**2, 1e-6, 1e30)
+            weights = jnp.where(self.used, 1 / jnp.where(step < 6, jnp.sqrt(square), square), 0)
+            return centre + self.typical_se * jnp.sum(weights * gap) / (jnp.sum(weights) + 1e-30)
+
+        middle = jnp.sum(self.estimate / jnp.maximum(self.count, 1))
+        return lax.fori_loop(0, 10, reweigh, middle)
+
+
+def smoothing_ratio(count: Array) -> Array:
+    """The bandwidth over the se, for equal units and a narrow prior."""
+    return 0.3 + 1.3 * jnp.maximum(count, 1) ** -0.4
+
+
+def _resolved_se(se: Array, used: Array, count: Array, typical: Array) -> Array:
+    """A unit holds (h²/(h² + se²))² of all there is to know about smoothing by h. Match the total.
+
+    So the precise units decide, but one alone can't.
+    """
+    logs = jnp.clip(jnp.log(se / typical), -15, 15)
+    inputs = (logs, used, jnp.log(smoothing_ratio(count)))
+    constant = lax.stop_gradient(inputs)
+
+    def propose(x: Array) -> tuple[Array, Array, Array]:
+        excess, slope = jax.jvp(lambda x: _excess_detail(x, constant), (x,), (jnp.ones_like(x),))
+        return -excess / slope, excess < 0, excess**2 < jnp.finfo(x.dtype).eps
+
+    root = find_root(propose, jnp.zeros_like(typical), 2.0, done=count == 0)
+    return typical * jnp.exp(implicit_root(_excess_detail, root, inputs, count > 0))
+
+
+def _excess_detail(x: Array, inputs: tuple[Array, Array, Array]) -> Array:
+    logs, used, log_ratio = inputs
+    detail = lambda log_se: jax.nn.sigmoid(2 * (log_ratio - log_se)) ** 2
+    return jnp.log((average(detail(logs - x), used) + 1e-30) / detail(0))

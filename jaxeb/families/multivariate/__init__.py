@@ -1,0 +1,1 @@
+"""The multivariate normal prior for vectors."""

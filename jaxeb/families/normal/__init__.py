@@ -1,0 +1,1 @@
+"""The normal prior for normal data."""

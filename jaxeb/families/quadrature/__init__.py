@@ -1,0 +1,1 @@
+"""Any observation with any prior, from their log densities alone."""

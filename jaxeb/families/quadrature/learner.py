@@ -1,0 +1,325 @@
+"""Learning a prior by quadrature, when the observation or the prior is the user's own."""
+
+from functools import partial
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array, lax
+from jax.scipy.special import ndtri
+
+from jaxeb.core.pytree import Pytree, static
+from jaxeb.core.status import Status, status_of
+from jaxeb.distributions.base import Distribution
+from jaxeb.distributions.gamma_beta import Unlinked
+from jaxeb.distributions.mixture import Family, Mixture, draw_index
+from jaxeb.distributions.normal import Gaussian
+from jaxeb.families.conjugate.prior import ConjugatePrior
+from jaxeb.families.quadrature.integrator import POINTS_PER_UNIT, Integrated, Integrator
+from jaxeb.families.quadrature.panels import Panels
+from jaxeb.model.coordinates import Coordinates
+from jaxeb.model.hyperpriors import Hyperprior
+from jaxeb.model.learner import FittedPrior, Intervals, Options, learn
+from jaxeb.model.prior import Prior
+from jaxeb.model.units import Units
+from jaxeb.numerics.climb import climb, implicit_maximum
+from jaxeb.numerics.cubature import MOST_LATTICE_AXES, cubature
+from jaxeb.numerics.linalg import diagonal, inverse_cholesky, matmul
+from jaxeb.numerics.profiles import natural_axes
+from jaxeb.numerics.special import safe_sqrt
+from jaxeb.runtime.blocks import one_at_a_time
+from jaxeb.runtime.loops import batch_max, remembered, select
+
+_RANGE = 10.0  # how far a constrained field may move from its start, on its link's scale
+_UNITS_FOR_START = 512
+
+
+class QuadratureObjective(Pytree):
+    """The log likelihood, or with `bayes` the log posterior density, per observed unit."""
+
+    coordinates: Coordinates
+    integrator: Integrator
+    hyperprior: Hyperprior | None
+    bayes: bool = static()
+
+    @property
+    def count(self) -> Array:
+        data = self.integrator.units.data
+        return jnp.maximum(jnp.sum(data.observed, dtype=data.dtype), 1)
+
+
+def _log_total(posterior: Panels) -> Array:
+    return posterior.log_total
+
+
+def _value(x: Array, objective: QuadratureObjective) -> Array:
+    prior, data = objective.coordinates.filled(x), objective.integrator.units.data
+    value = jnp.sum(jnp.where(data.observed, objective.integrator.summarise(prior, _log_total), 0))
+    if (
+        objective.bayes
+        and isinstance(prior, ConjugatePrior)
+        and prior.spread_name in objective.coordinates.names
+    ):
+        spread = prior.given[prior.spread_name]
+        value += jnp.log(spread) + (objective.hyperprior or prior.simple_hyperprior)(spread)
+    return value / objective.count
+
+
+def _start(objective: QuadratureObjective, scatter: Array) -> Array:
+    """Try each field in turn at a few values of the sizes that the data suggest."""
+    coordinates, link = objective.coordinates, objective.integrator.units.data.link
+    objective = objective._replace(integrator=objective.integrator.thinned(_UNITS_FOR_START))
+    level = objective.integrator.start
+    log_scatter, typical = jnp.log(scatter), link.inverse(level)
+    choices = {
+        "real": [level, typical, 0, -level, scatter, 1],
+        "positive": [
+            log_scatter,
+            2 * log_scatter,
+            -2 * log_scatter,
+            1.4,
+            log_scatter - 2,
+            jnp.log(jnp.abs(typical)),
+        ],
+        "probability": [0, level, -2, 2, -4, 4],
+    }
+    domains = [coordinates.prior.field_domains.get(name, "real") for name in coordinates.names]
+    table = jnp.array([choices[domain] for domain in domains], level.dtype).reshape(-1, 6)
+    slopes = jnp.zeros(0 if coordinates.centre is None else len(coordinates.centre), level.dtype)
+
+    def attempt(state: tuple[Array, Array, Array, Array]) -> tuple[Array, Array, Array, Array]:
+        n, _, best, highest = state
+        field = n // 6 % len(table)
+        x = best.at[field].set(table[field, n % 6])
+        value = _value(x, objective)
+        # After a gain, every other field is worth another try.
+        return n + 1, *select(value > highest, (n - n % 6 + table.size, x, value), state[1:])
+
+    first = jnp.concatenate([table[:, 0], slopes])
+    state = (jnp.int32(0), jnp.int32(table.size), first, jnp.full_like(level, -jnp.inf))
+    more = lambda state: state[0] < jnp.minimum(state[1], 2 * table.size)
+    return lax.while_loop(more, attempt, state)[2] if domains else first
+
+
+def _search(
+    optimizer: optax.GradientTransformation | None,
+    objective: QuadratureObjective,
+    scatter: Array,
+    skip: Array,
+) -> tuple[Array, Array, Array]:
+    """The peak, which of its coordinates are not held at a bound, and whether it was reached."""
+    coordinates, start = objective.coordinates, _start(objective, scatter)
+    constrained = [coordinates.link(name).lowest == 0 for name in coordinates.names]
+    constrained += [False] * (len(start) - len(constrained))
+    reach = np.where(constrained, _RANGE, np.inf).astype(start.dtype)
+    value = partial(_value, objective=objective)
+    x, converged = climb(value, start, (start - reach, start + reach), optimizer, skip)
+    return x, (jnp.abs(x - start) < 0.999 * reach) & ~skip, converged
+
+
+@learn.register
+def learn_by_quadrature(
+    prior: Prior, units: Units, method: str, options: Options
+) -> tuple[FittedPrior, Prior, Array]:
+    """Climb to a local maximum; under "bayes", integrate around it as well."""
+    data, (level, scatter) = units.data, _level_and_scatter(units)
+    working, pooled = prior, jnp.array(True)
+    if isinstance(prior, ConjugatePrior) and prior.spread is not None:
+        # Quadrature needs a prior of some width, and no pooling needs no prior.
+        pooled = prior.spread < jnp.inf
+        least = jnp.finfo(data.dtype).eps * (scatter**2 + 1e-2 * level**2)
+        working = prior._replace(
+            **{prior.spread_name: jnp.where(pooled, jnp.maximum(prior.spread, least), 1)}
+        )
+
+    coordinates = Coordinates.of(working, units)
+    objective = QuadratureObjective(
+        coordinates, Integrator.of(units, level), options.hyperprior, method == "bayes"
+    )
+    if not coordinates.size:
+        nothing = jnp.zeros(0, data.dtype)
+        known = FittedByQuadrature(pooled, coordinates, level, nothing, nothing > 0)
+        return known, prior, jnp.int32(Status.OK)
+
+    needed = coordinates.size + (2 if objective.bayes and options.hyperprior is None else 0)
+    too_few = jnp.sum(data.observed) < needed
+    search = partial(_search, options.optimizer)
+    x, free, converged = one_at_a_time(search, lax.stop_gradient(objective), scatter, too_few)
+    x = implicit_maximum(_value, x, objective, free)
+    status = status_of(too_few, converged, ~free.all())
+    learned = FittedByQuadrature(pooled & ~too_few, coordinates, level, x, free)
+    filled = prior._replace(**coordinates.fields(coordinates.linked(x)))
+    return _with_points(learned, objective) if objective.bayes else learned, filled, status
+
+
+def _level_and_scatter(units: Units) -> tuple[Array, Array]:
+    """Roughly where the units lie on the link's scale, and how widely."""
+    data, offset = lax.stop_gradient((units.data, units.offset))
+    estimates, errors = data.normal_approximation()
+    estimates -= 0 if offset is None else offset
+    # Units whose likelihood has no clear peak should not set the scale.
+    smallest = jnp.min(jnp.where(data.observed, errors, jnp.inf))
+    weights = jnp.where(data.observed, 1 / jnp.hypot(1, errors / smallest), 0)
+    weights /= jnp.maximum(jnp.sum(weights), 1e-30)
+    level = jnp.sum(weights * estimates)
+    return level, jnp.sum(weights * (jnp.abs(estimates - level) + errors)) + ~data.observed.any()
+
+
+def _root(objective: QuadratureObjective, x: Array, free: Array) -> Array:
+    """F, where FᵀF is the covariance of x. It only sizes intervals and grids, so is a constant."""
+    objective, x = lax.stop_gradient((objective, x))
+    information = -objective.count * jax.hessian(_value)(x, objective)
+    root = inverse_cholesky(
+        jnp.where(free & free[:, None], information, jnp.eye(len(x), dtype=x.dtype))
+    )
+    return jnp.where(jnp.isfinite(root).all(), root, jnp.eye(len(x), dtype=x.dtype))
+
+
+def _with_points(
+    learned: "FittedByQuadrature", objective: QuadratureObjective
+) -> "FittedByQuadrature":
+    """Add a cubature over the hyperparameters' posterior."""
+    ones, root = jnp.ones_like(learned.x), _root(objective, learned.x, learned.free)
+    peak, constant = lax.stop_gradient((learned.x, objective))
+    if len(peak) > MOST_LATTICE_AXES:
+        effects = constant.coordinates.effects(root, constant.integrator.units)
+        root = matmul(natural_axes(effects), root)
+    at = lambda x: constant.count * _value(x, constant)
+    lines = lambda distances: lax.map(at, peak + distances[:, None] * root)
+    rule = cubature(3 * ones[0], 0.9 * ones, 9 * ones, ones[0], fine=False)
+    steps, volumes = remembered(rule.following(lines, ones).placed())
+    points = peak + matmul(steps, root)
+    logs = (
+        objective.count * lax.map(jax.checkpoint(lambda x: _value(x, objective)), points) + volumes
+    )
+    learned = learned._replace(root=root, points=points, weights=_normalised(logs))
+    prior, data = objective.coordinates.prior, objective.integrator.units.data
+    if (
+        objective.hyperprior is not None
+        or not isinstance(prior, ConjugatePrior)
+        or prior.spread is not None
+    ):
+        return learned
+    spreads = jax.vmap(lambda x: objective.coordinates.filled(x).given[prior.spread_name])(points)
+    noise = lax.stop_gradient(data).normal_approximation()[1] ** 2
+    logs += jax.vmap(lambda x: prior.simple_reference_ratio(x, noise, data.observed))(spreads)
+    return learned._replace(reference_weights=_normalised(logs))
+
+
+def _normalised(logs: Array) -> Array:
+    return jax.nn.softmax(jnp.where(jnp.isnan(logs), -jnp.inf, logs))
+
+
+class _Posteriors(Family):
+    coordinates: Coordinates
+    integrator: Integrator
+
+    def at(self, x: Array) -> Integrated:
+        return Integrated(self.integrator, self.coordinates.filled(x))
+
+    def moments(self, x: Array) -> tuple[Array, Array, Array]:
+        """θ's mean and variance, and whether that is finite."""
+        moments = lambda posterior: posterior.moments_of(self.integrator.units.data.link.inverse)
+        return self.integrator.summarise(self.coordinates.filled(x), moments)
+
+
+class _Moments(Family):
+    """θ's moments, measured from `anchor`."""
+
+    posteriors: _Posteriors
+    anchor: Array
+
+    def at(self, x: Array) -> Gaussian:
+        mean, variance, _ = self.posteriors.moments(x)
+        return Gaussian(mean - self.anchor, variance)
+
+
+class FittedByQuadrature(FittedPrior):
+    """The peak `x` and, under "bayes", a root of its covariance and weighted `points` around it.
+
+    Attributes:
+        free: Which coordinates of `x` are not held at a bound.
+        reference_weights: The points' weights for unseen units, under the default hyperprior.
+    """
+
+    coordinates: Coordinates
+    level: Array
+    x: Array
+    free: Array
+    root: Array | None = None
+    points: Array | None = None
+    weights: Array | None = None
+    reference_weights: Array | None = None
+
+    values_per_draw: ClassVar[int] = POINTS_PER_UNIT
+
+    def _family(self, units: Units) -> _Posteriors:
+        return _Posteriors(self.coordinates, Integrator.of(units, self.level))
+
+    def _mix(self, family: Any, observed: Array) -> Mixture:
+        assert self.weights is not None
+        heavy = lambda weights: jnp.where(weights > 1e-6, weights, 0)
+        weights, others = jax.tree.map(heavy, (self.weights, self.reference_weights))
+        used = weights > 0 if others is None else weights + others > 0
+        points = jnp.where(used[:, None], self.points, self.x)  # type: ignore[arg-type]
+        reach = jnp.ones_like(weights)
+        return Mixture(family, points, weights, reach, jnp.array(True), others, observed)
+
+    def centre(self, units: Units) -> Array:
+        centre = self._family(units).integrator.centre(self.coordinates.filled(self.x))
+        return jnp.broadcast_to(units.data.link.inverse(centre), units.data.shape)
+
+    def posterior(self, units: Units) -> Distribution:
+        family, link = self._family(units), units.data.link
+        linked: Distribution = family.at(self.x)
+        mean, variance, finite = family.moments(self.x)
+        sd = safe_sqrt(variance)
+        if self.weights is not None:
+            anchor = lax.stop_gradient(mean)
+            excess, sd = self._mix(_Moments(family, anchor), units.data.observed).mean_and_sd()
+            linked, mean = self._mix(family, units.data.observed), anchor + excess
+        return Unlinked(
+            linked,
+            jnp.where(finite, mean, self.centre(units)),
+            jnp.where(finite, sd, jnp.inf),
+            link,
+        )
+
+    def shrinkage(self, units: Units) -> Array:
+        raise ValueError("`shrinkage` is a weight on the prior, which only a conjugate pair has.")
+
+    def log_marginal(self, units: Units) -> Array:
+        return self._family(units).integrator.summarise(self.coordinates.filled(self.x), _log_total)
+
+    def sample(self, key: Array, units: Units) -> Array:
+        choice, key = jax.random.split(key)
+        family, observed = self._family(units), units.data.observed
+
+        def draw(weights: Array | None) -> Array:
+            x = self.x if weights is None else self.points[draw_index(choice, weights)]  # type: ignore[index]
+            return units.data.link.inverse(family.at(x).sample(key))
+
+        seen = draw(self.weights)
+        if self.reference_weights is None:
+            return seen
+        unseen = lambda: draw(self.reference_weights)
+        return jnp.where(observed, seen, lax.cond(batch_max(~observed.all()), unseen, lambda: seen))
+
+    def hyperparameters(self, training: Units, tail: Array) -> Intervals:
+        """Wald limits, on the scale of each field's link."""
+        if not self.x.size:
+            return {}
+        likelihood = QuadratureObjective(
+            self.coordinates, Integrator.of(training, self.level), None, False
+        )
+        root = _root(likelihood, self.x, self.free) if self.root is None else self.root
+        linked, roots = self.coordinates.linked(self.x), jax.vmap(self.coordinates.linked)(root)
+        margin = jnp.where(
+            self.pooled, -ndtri(tail) * jnp.sqrt(diagonal(matmul(roots.T, roots))), jnp.inf
+        )
+        estimate, lower, upper = (
+            self.coordinates.fields(x) for x in (linked, linked - margin, linked + margin)
+        )
+        return {name: (estimate[name], lower[name], upper[name]) for name in estimate}

@@ -1,0 +1,102 @@
+"""The units of a dataset: their data, their weights, and what moves their priors."""
+
+from typing import ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxeb.core.arrays import ArrayLike, as_float, broadcast, shape_of
+from jaxeb.core.checks import Check
+from jaxeb.core.frames import column_names
+from jaxeb.core.pytree import Pytree
+from jaxeb.observations.base import Observation
+from jaxeb.runtime.arrays import lengthened
+from jaxeb.runtime.threads import even_length
+
+MAX_COVARIATES = 500
+
+
+class Units(Pytree):
+    """All that is known about the units: their data, and what moves their priors' centres."""
+
+    data: Observation
+    covariates: Array | None
+    offset: Array | None
+
+    # The covariates' names, if they came in a data frame. They are not part of the pytree, so that
+    # other names never cause a compilation, and they are forgotten under a transformation.
+    names: ClassVar[tuple[str, ...] | None] = None
+
+    @classmethod
+    def of(cls, data: Observation, covariates: ArrayLike | None, offset: ArrayLike | None) -> Self:
+        """Convert the user's arguments, and broadcast them to the data."""
+        data.require_aligned(covariates=covariates)
+        if offset is not None:
+            offset = data.per_unit("offset", offset, data.shape)
+        if covariates is None:
+            return cls(data, None, offset)
+        given = shape_of("covariates", covariates)
+        shape = (*given, 1) if len(given) == 1 else given
+        remedy = (
+            f"Give a row per unit, (..., {data.shape[-1]}, q). For one covariate that differs "
+            "between datasets, pass `covariates[..., None]`."
+        )
+        if not shape or shape[-2] != data.shape[-1]:
+            raise ValueError(f"`covariates` has shape {given}. {remedy}")
+        if shape[-1] > MAX_COVARIATES:
+            raise ValueError(
+                f"`covariates` has {shape[-1]} columns; the limit is {MAX_COVARIATES}. Keep fewer, "
+                "or pass another model's prediction from them as `offset=`."
+            )
+        x = as_float("covariates", covariates, data.dtype)
+        x = x[:, None] if x.ndim == 1 else x
+        x = broadcast("covariates", x, (*data.shape, shape[-1]), remedy, beside=data._first)
+        return cls(data, x if shape[-1] else None, offset)._replace(names=column_names(covariates))
+
+    @property
+    def columns(self) -> tuple[str, ...] | None:
+        """The names of the columns that a learned prior's entries follow, if they had any."""
+        return self.names or self.data._columns
+
+    def checks(self) -> list[Check]:
+        """What the values must satisfy."""
+        ignored, checks = ~self.data.observed, self.data.checks()
+        message = "it must be finite. Leave the unit out with `where=`."
+        if self.covariates is not None:
+            ok = ignored[..., None] | jnp.isfinite(self.covariates)
+            checks.append(Check("covariates", ok, message, self.covariates))
+        if self.offset is not None:
+            checks.append(
+                Check("offset", ignored | jnp.isfinite(self.offset), message, self.offset)
+            )
+        return checks
+
+    @property
+    def located(self) -> Array:
+        """Which units have all the covariates and offsets that their centres need."""
+        located = jnp.ones(self.data.shape, bool)
+        if self.covariates is not None:
+            located &= jnp.isfinite(self.covariates).all(axis=-1)
+        return located if self.offset is None else located & jnp.isfinite(self.offset)
+
+    def for_learning(self) -> Self:
+        """A copy in which only the units that a prior is learned from are observed."""
+        return self._replace(data=self.data.only(self.data.used_in_fit))
+
+    def padded_for_cpu(self) -> Self:
+        """One dataset, with any unobserved units added that make its loops run faster."""
+        (length,) = self.data.shape
+        if (even := even_length(length)) == length:
+            return self
+        padded = jax.tree.map(lambda x: lengthened(x, even), self)
+        mask = 1 if padded.data._mask is None else padded.data._mask
+        mask = jnp.where(jnp.arange(even) < length, mask, 0).astype(self.data.dtype)
+        return padded._replace(data=padded.data._replace(_mask=mask))
+
+    def cleaned(self, valid: Array) -> Self:
+        """A copy with no NaN to reach a gradient. If not `valid`, no unit is observed."""
+        finite = lambda x: x if x is None else jnp.where(jnp.isfinite(x), x, 0)
+        offset = finite(self.offset)
+        data = self.data.only(self.data.observed & valid).without_rounding(offset)
+        return type(self)(data, finite(self.covariates), offset)

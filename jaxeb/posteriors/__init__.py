@@ -1,1 +1,0 @@
-"""Distributions of θ, their mixture, and their quantiles."""

@@ -1,1 +1,0 @@
-"""Families of priors: the marginal likelihood and the posterior that each one gives."""
