@@ -19,7 +19,7 @@ class Pytree:
     Rebuilding one from its leaves skips `__init__`, so transformations never convert or validate.
     """
 
-    def __init_subclass__(cls) -> None:
+    def __init_subclass__(cls, **options: Any) -> None:
         # A hand-written `__init__` is inherited; a generated one is generated afresh.
         own_init = "__init__" in vars(cls) or getattr(cls, "_own_init", False)
         cls._own_init = own_init  # type: ignore[attr-defined]
@@ -71,3 +71,10 @@ class Pytree:
         fields = {name: value for name, value in vars(self).items() if name[0] != "_"}
         shown = (f"{name}={value}" for name, value in fields.items() if value is not None)
         return f"{type(self).__name__}({', '.join(shown)})"
+
+
+def forget_closed_forms(cls: type, base: type, names: tuple[str, ...]) -> None:
+    """If `cls` brings a density of its own, drop the inherited formulas that belong to another."""
+    for name in names if "log_density" in vars(cls) else ():
+        if name not in vars(cls):
+            setattr(cls, name, vars(base)[name])

@@ -1,5 +1,6 @@
 """Predictive residuals: standard normal, for any kind of data, if the prior is right."""
 
+import math
 from collections.abc import Collection
 from typing import NamedTuple, Self
 
@@ -12,6 +13,7 @@ from jaxeb.model.prior import Prior
 from jaxeb.model.units import Units
 
 _MOST_UNITS = 100_000
+_MOST_REPEATS = 10**6
 _MICROSECONDS = 5e5  # what a sample of costly units may take
 _GOLDEN = (5**0.5 - 1) / 2
 _MOST_LEVERAGE = 0.9  # past this, a unit's own data all but fix its centre
@@ -36,7 +38,7 @@ class Residuals(NamedTuple):
     @np.errstate(all="ignore")
     def of(cls, units: Units, prior: Prior, estimated: Collection[str]) -> Self:
         """For one dataset with a usable unit. `estimated` names the fields fitted to it."""
-        usable = np.flatnonzero(np.asarray(units.data.used_in_fit))
+        usable = one_per_unit(units)
         model = Predictive.of(units, prior, scattered(usable, 16))
         columns = 0 if units.covariates is None else units.covariates.shape[-1]
         most = min(int(_MICROSECONDS / (model.cost + 2e-4 * columns**2)), _MOST_UNITS)
@@ -51,6 +53,16 @@ class Residuals(NamedTuple):
         z += middle * (1 / np.sqrt(1 - leverage) - 1)
         kept = (leverage < _MOST_LEVERAGE) & np.isfinite(z)
         return cls(z[kept], len(usable), float(leverage[kept].sum()), model)
+
+
+def one_per_unit(units: Units) -> np.ndarray:
+    """The entries that a prior is learned from, each as often as its weight says, up to a limit."""
+    used, weights = np.asarray(units.data.used_in_fit), units.weights
+    if weights is None:
+        return np.flatnonzero(used)
+    ends = np.cumsum(np.where(used, np.asarray(weights, float), 0))
+    count = min(math.ceil(ends[-1] - 1e-3), _MOST_REPEATS)
+    return np.searchsorted(ends, (np.arange(count) + 0.5) * (ends[-1] / max(count, 1)))
 
 
 def _evenly(lower: Floats, upper: Floats) -> Floats:

@@ -1,22 +1,43 @@
-"""Distributions on a link's scale, and the chance that one lies below another.
+"""Distributions on the host in float64, on a link's scale, and how likely one is below another.
 
 Probabilities are held as normal scores, Φ⁻¹(p), which keep both tails. Units run along the last
 axis.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple, Self, TypeAlias
 
 import numpy as np
 from scipy import special
+
+from jaxeb.distributions.links import FAR, LINKS
 
 Floats: TypeAlias = np.ndarray
 
 HUGE = 1e12
 """A shape this large stands for infinity."""
 
+_LINKS: dict[str, tuple[Callable[[Floats], Floats], Callable[[Floats], Floats]]] = {
+    "real": (np.positive, np.positive),
+    "positive": (np.log, np.exp),
+    "probability": (special.logit, special.expit),
+}
 _FARTHEST = 37.0  # the last score whose tail float64 holds
 _MARKS = 2.2 * np.sinh(np.linspace(-2.1, 2.1, 22))[:, None]  # scores, close together near 0
 _NEARLY_NORMAL = 30  # from this shape on, a corrected signed deviance is good to 0.003
+
+
+def linked(domain: str, theta: Floats) -> Floats:
+    """θ on the link's scale, and ±`FAR` at the ends of its range."""
+    with np.errstate(divide="ignore"):
+        z = _LINKS[domain][0](np.clip(theta, LINKS[domain].lowest, LINKS[domain].highest))
+    return z if domain == "real" else np.clip(z, -FAR, FAR)
+
+
+def unlinked(domain: str, z: Floats) -> Floats:
+    """The inverse of `linked`."""
+    with np.errstate(over="ignore"):
+        return _LINKS[domain][1](z)
 
 
 class HostNormal(NamedTuple):

@@ -13,13 +13,12 @@ from jaxeb.core.functions import Function, without_derivative
 from jaxeb.core.pytree import Pytree, static
 from jaxeb.distributions.normal import Gaussian
 from jaxeb.families.normal.prior import NormalPrior
+from jaxeb.model.learner import suits
 from jaxeb.model.prior import Prior
 from jaxeb.model.units import Units
 from jaxeb.numerics.special import shares
 from jaxeb.observations.base import Observation
-from jaxeb.observations.binomial import Binomial
-from jaxeb.observations.normal import Normal, float32_check
-from jaxeb.observations.poisson import Poisson
+from jaxeb.observations.normal import Normal
 from jaxeb.runtime.arrays import Shape
 
 _RANGES = {
@@ -120,10 +119,15 @@ class FromPrior(Truth):
 
     prior: Prior
 
+    @staticmethod
+    def checks(prior: Prior, design: Observation) -> list[Check]:
+        """What the prior must satisfy."""
+        return prior.checks()
+
     def draw(
         self, key: Array, design: Observation, common: Any
     ) -> tuple[Observation, Target, Array]:
-        valid = passes(self.prior.checks())
+        valid = passes(self.checks(self.prior, design))
         prior_key, key = jax.random.split(key)
         theta = self.prior.cleaned(valid).sample(prior_key, design.shape).astype(design.dtype)
         data, target, drawn = Fixed(theta).draw(key, design, None)
@@ -135,6 +139,13 @@ class NormalNormal(FromPrior):
 
     smooth_coverage: ClassVar[bool] = True
 
+    @staticmethod
+    def checks(prior: Prior, design: Observation) -> list[Check]:
+        mean, variance = prior.given["mean"], prior.given["variance"]
+        finite = Check("truth.variance", variance < jnp.inf, "it must be finite.", variance)
+        size = jnp.abs(mean) + jnp.sqrt(variance)
+        return [*prior.checks(), finite, *_precision_checks(size[..., None], design)]
+
     def common(self, key: Array, design: Observation) -> Array:
         return jax.random.normal(key, design.shape[-1:], design.dtype)
 
@@ -142,7 +153,7 @@ class NormalNormal(FromPrior):
         self, key: Array, design: Observation, common: Any
     ) -> tuple[Observation, Target, Array]:
         assert isinstance(design, Normal)
-        valid = passes(_normal_checks(self.prior, design))
+        valid = passes(self.checks(self.prior, design))
         prior = self.prior.cleaned(valid).given
         noise = jnp.where(design.observed, design.se, 1) ** 2
         on_prior, on_data = shares(noise, prior["variance"])
@@ -152,6 +163,9 @@ class NormalNormal(FromPrior):
         theta = posterior.sample(key)
         data = _with_values(design, prior["mean"] + deviation)
         return data, IntegratedTarget(theta, posterior), valid
+
+
+_CLOSED_FORMS: dict[tuple[type, type], type[FromPrior]] = {(Normal, NormalPrior): NormalNormal}
 
 
 def truth_and_sweep(truth: Any, design: Observation) -> tuple[Truth, Shape]:
@@ -172,7 +186,7 @@ def truth_and_sweep(truth: Any, design: Observation) -> tuple[Truth, Shape]:
 
 
 def _from_prior(prior: Prior, design: Observation) -> tuple[Truth, Shape]:
-    if not isinstance(design, prior.observation):
+    if not suits(design, prior):
         raise ValueError(
             f"`truth` is a {type(prior).__name__}, which is for {prior.observation.__name__} "
             f"data, but `design` is a {type(design).__name__}."
@@ -188,10 +202,9 @@ def _from_prior(prior: Prior, design: Observation) -> tuple[Truth, Shape]:
             "`eb.NormalPrior(mean=0.0, variance=1.0)`, or pass a fit's `prior`."
         )
     flat = jax.tree.map(lambda x: x.reshape(-1, *x.shape[len(sweep) :]), prior)
-    if type(prior) is NormalPrior and type(design) is Normal:
-        require(_normal_checks, prior, design)
-        return NormalNormal(flat), sweep
-    return FromPrior(flat), sweep
+    kind = _CLOSED_FORMS.get((type(design), type(prior)), FromPrior)
+    require(kind.checks, prior, design)
+    return kind(flat), sweep
 
 
 def _sweep(design: Observation, *batches: Shape) -> Shape:
@@ -218,7 +231,7 @@ def _theta_shape(design: Observation) -> Shape:
 
 
 def _is_discrete(design: Observation) -> bool:
-    if isinstance(design, Poisson | Binomial):
+    if design.count_size is not None:
         return True
     drawn = jax.eval_shape(design.sample, jax.random.key(0), design._first)
     return not jnp.issubdtype(drawn.dtype, jnp.floating)
@@ -240,14 +253,5 @@ def _theta_checks(theta: Array, design: Observation) -> list[Check]:
     return [check, *_precision_checks(jnp.abs(theta), design)]
 
 
-def _normal_checks(prior: Prior, design: Observation) -> list[Check]:
-    mean, variance = prior.given["mean"], prior.given["variance"]
-    finite = Check("truth.variance", variance < jnp.inf, "it must be finite.", variance)
-    size = jnp.abs(mean) + jnp.sqrt(variance)
-    return [*prior.checks(), finite, *_precision_checks(size[..., None], design)]
-
-
 def _precision_checks(size: Array, design: Observation) -> list[Check]:
-    if not isinstance(design, Normal) or design.dtype != jnp.float32:
-        return []
-    return [float32_check(size, design.se, design.observed)._replace(name="truth")]
+    return [check._replace(name="truth") for check in design.precision_checks(size)]

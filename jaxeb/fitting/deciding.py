@@ -11,14 +11,13 @@ from jax import Array, lax
 
 from jaxeb.core.arrays import ArrayLike
 from jaxeb.core.checks import Check, passes, probability, require_key
-from jaxeb.families.mixture.learner import FittedMixture
 from jaxeb.fitting.result import Fit
 from jaxeb.fitting.summaries import Dataset
 from jaxeb.model.units import Units
 from jaxeb.numerics.order import below_and_equal, keep_smallest, largest_passing
 from jaxeb.numerics.special import safe_sqrt
+from jaxeb.numerics.weighting import Weighting
 from jaxeb.observations.base import Observation
-from jaxeb.observations.sample_variance import SampleVariance
 from jaxeb.runtime.arrays import is_traced
 from jaxeb.runtime.blocks import block_elements
 
@@ -72,6 +71,11 @@ class Plan(NamedTuple):
     def of(cls, fit: Fit, key: Any, level: ArrayLike, draws: int | None) -> "Plan":
         """Check the user's settings, and choose the rest."""
         require_key(key)
+        if fit._units.weights is not None:
+            raise ValueError(
+                "`fit` has `weights`, but ranks and totals need a draw for every unit. Repeat the "
+                "entries with `np.repeat`, and pass `fit.predict(repeated_data)`."
+            )
         tail = (1 - probability("level", level)) / 2
         fewest = 2 if is_traced(tail) else max(math.ceil(1 / tail - 1.001), 2)
         if draws is None:
@@ -85,9 +89,8 @@ class Plan(NamedTuple):
         # A batch is worked through in blocks of whole datasets.
         one = math.prod(fit.mean.shape[fit.status.ndim :])
         size = max(min(fit.mean.size, block_elements()), one)
-        # Few draws at once stay in cache, but a mixture's share one costly table.
-        fewest_at_once = 16 if isinstance(fit._learned, FittedMixture) else 1
-        rounds = math.ceil(draws / min(max(2**20 // size, fewest_at_once), 256))
+        # Few draws at once stay in cache.
+        rounds = math.ceil(draws / min(max(2**20 // size, fit._learned.draws_at_once), 256))
         kept = max(min(draws // 32, 256, 2**24 // size), 8)
         return cls(int(draws), math.ceil(draws / rounds), int(kept))
 
@@ -115,9 +118,10 @@ def signs_of(dataset: Dataset, threshold: Array, level: Array) -> Array:
         _observed(dataset) & passes(threshold_checks(dataset.units.data, threshold)) & (level > 0)
     )
     risk = jnp.where(usable, jnp.minimum(at_most, at_least), 1)
+    weights = dataset._clean.weights
 
     def called(risk: Array) -> Array:
-        affordable = lambda cutoff: jnp.sum(jnp.where(risk <= cutoff, level - risk, 0)) >= 0
+        affordable = lambda cutoff: Weighting(risk <= cutoff, weights).total(level - risk) >= 0
         return risk <= largest_passing(affordable, 0.5, risk.dtype)
 
     signs = jnp.where(at_most < at_least, 1, -1)
@@ -195,7 +199,7 @@ def total_of(
     # An unseen rate's variance is infinite only through spreads that are all but ruled out.
     heavy = jnp.any((weights != 0) & (sd == jnp.inf), axis=0)
     errors = jnp.where(heavy, jnp.clip(errors, *quantiles[2:]), errors)
-    if isinstance(dataset.units.data, SampleVariance):
+    if dataset.units.data.is_scale:
         estimate += size * jnp.mean(errors, axis=0)
     # A unit with no posterior may be anywhere in θ's range.
     data, counts = dataset.units.data, weights != 0

@@ -1,5 +1,6 @@
 """`fit`: check the arguments, batch, and hand each dataset to its prior's learner."""
 
+import sys
 import warnings
 
 import chex
@@ -13,11 +14,10 @@ from jaxeb.core.arrays import ArrayLike
 from jaxeb.core.checks import first_index, passes, require
 from jaxeb.core.functions import Function
 from jaxeb.core.status import Status
-from jaxeb.families.conjugate.prior import ConjugatePrior
 from jaxeb.fitting.result import Fit
 from jaxeb.fitting.summaries import Dataset
 from jaxeb.model.hyperpriors import Hyperprior
-from jaxeb.model.learner import FittedPrior, Options, learn
+from jaxeb.model.learner import FittedPrior, Options, learner_for
 from jaxeb.model.prior import Prior, all_checks, batched_checks
 from jaxeb.model.units import Units
 from jaxeb.observations.base import Observation
@@ -37,6 +37,7 @@ def fit(
     *,
     covariates: ArrayLike | None = None,
     offset: ArrayLike | None = None,
+    weights: ArrayLike | None = None,
     method: str | None = None,
     hyperprior: Hyperprior | None = None,
     optimizer: optax.GradientTransformation | None = None,
@@ -51,6 +52,8 @@ def fit(
         prior: The family of priors. Fields left as `None` are estimated.
         covariates: Shape `(..., k, q)`, or `(k,)` for one. They hold no constant column.
         offset: A known shift of each unit's centre, such as a network's prediction.
+        weights: How many identical units each entry stands for, as in a table of counts. It
+            equals repeating the entry. One with a weight of 0 is estimated, but teaches nothing.
         method: `"bayes"`, the default, integrates over the spread. `"adm"` approximates that
             quickly. `"reml"`, `"ml"`, `"pm"` (Paule-Mandel) and `"dl"` (DerSimonian-Laird) plug an
             estimate in, and their intervals can be far too short. Those are `NormalPrior`'s
@@ -74,7 +77,7 @@ def fit(
         14.6 ± 10.5
     """
     require_model(data, prior)
-    units = Units.of(data, covariates, offset)
+    units = Units.of(data, covariates, offset, weights)
     prior = prior.matched_to(units)
     method, hyperprior = resolve_options(units, prior, method, hyperprior, optimizer)
     result = fit_quietly(units, prior, hyperprior, method, optimizer)
@@ -84,11 +87,12 @@ def fit(
 
 
 def require_model(data: Observation, prior: Prior) -> None:
-    """Refuse arguments that are not an observation and a prior."""
+    """Refuse arguments that are not an observation and a prior for it."""
     if not isinstance(data, Observation):
         raise ValueError("`data` must be an observation, such as `eb.Normal(y, se=se)`.")
     if not isinstance(prior, Prior):
         raise ValueError("`prior` must be an instance of a prior, such as `eb.NormalPrior()`.")
+    learner_for(data, prior)
 
 
 def fit_quietly(
@@ -99,11 +103,15 @@ def fit_quietly(
     optimizer: optax.GradientTransformation | None,
     lone: ArrayLike | None = None,
 ) -> Fit:
-    """`fit` for a matched prior and `resolve_options` settings. A dataset's failure shows only in `status`.
+    """`fit` for a matched prior and resolved options. A failure shows only in `status`.
 
     `lone` flags the datasets that are one unit and padding. Nothing is estimated from those.
     """
-    own = (units, prior, lone if prior.estimates_anything(units) else None)
+    own = (
+        units,
+        prior,
+        lone if prior.estimates_anything(units) and units.weights is None else None,
+    )
     mean, sd, status, filled, learned = over_datasets(
         _fit_one, units.data.shape[:-1], *own, shared=(hyperprior,), fixed=(method, optimizer)
     )
@@ -119,25 +127,23 @@ def resolve_options(
     optimizer: optax.GradientTransformation | None,
 ) -> tuple[str, Hyperprior | None]:
     """Check the settings, and give the method's name and the hyperprior as a pytree."""
-    method = prior.methods[0] if method is None else method
-    by_quadrature = isinstance(prior, ConjugatePrior) and (units.data.is_custom or prior.is_custom)
-    offered = ("bayes", "ml") if by_quadrature else prior.methods
+    learner = learner_for(units.data, prior)
+    offered = learner.methods(prior)
+    method = offered[0] if method is None else method
     if method not in offered:
         raise ValueError(f"`method` is {method!r}; {type(prior).__name__} offers {offered} here.")
-    if prior.estimates_anything(units):
+    if prior.estimates_anything(units) and units.weights is None:
         units.data.require_several_units()
     if hyperprior is not None:
         hyperprior = Function.of("hyperprior", hyperprior, "eb.half_normal(0.5)")
         if method not in ("bayes", "adm"):
             raise ValueError(f'`hyperprior` has no effect under {method!r}. Use method="bayes".')
-        if isinstance(prior, ConjugatePrior) and prior.spread is not None:
+        if prior.given_spread is not None:
             raise ValueError(f"`hyperprior` has no effect when `{prior.spread_name}` is given.")
     if optimizer is not None:
         if not isinstance(optimizer, optax.GradientTransformation):
             raise ValueError("`optimizer` must be an optax optimizer, such as `optax.lbfgs()`.")
-        if not (
-            prior.estimates_anything(units) if by_quadrature else prior.searches(units, method)
-        ):
+        if not learner.searches(prior, units, method):
             raise ValueError(
                 f"`optimizer` would have no effect: under {method!r}, what this "
                 f"{type(prior).__name__} leaves to estimate has its own solver. Leave it out."
@@ -160,18 +166,23 @@ def _fit_one(
         valid &= ~jnp.isnan(parameter).any()
     without_nan = lambda x: jnp.where(jnp.isnan(x), 1, x) if is_float(x) else x
     hyperprior = jax.tree.map(without_nan, hyperprior)
-    options = Options(hyperprior, optimizer, units.data.shape[-1])
-    cleaned = prior.cleaned(valid), units.padded_for_cpu().cleaned(valid)
-    learned, filled, status = learn(*cleaned, method, options)
+    length = units.data.shape[-1] if units.weights is None else sys.maxsize
+    cleaned = prior.cleaned(valid), units.padded_for_cpu().cleaned(valid).for_learning()
+    learner = learner_for(units.data, prior)
+    learned, filled, status = learner.learn(
+        *cleaned, method, Options(hyperprior, optimizer, length)
+    )
+    chex.assert_shape([learned.pooled, status], ())
     if lone is not None:
         learned = learned._replace(pooled=learned.pooled & ~lone)
         status = jnp.where(lone, Status.TOO_FEW_UNITS, status)
-        if isinstance(prior, ConjugatePrior) and prior.spread is None:
-            name = prior.spread_name
+        if (name := prior.spread_name) and prior.given_spread is None:
             filled = filled._replace(**{name: jnp.where(lone, jnp.inf, filled.given[name])})
     dataset = Dataset(units, learned, valid)
     status = jnp.where(valid, status, Status.INVALID_INPUT).astype(jnp.int32)
-    return *dataset.mean_and_sd(), status, dataset.or_nan(filled), learned
+    mean, sd = dataset.mean_and_sd()
+    chex.assert_equal_shape([mean, sd, units.data._first])
+    return mean, sd, status, dataset.or_nan(filled), learned
 
 
 def _report(units: Units, prior: Prior, status: np.ndarray) -> None:

@@ -12,7 +12,11 @@ from jaxeb.observations.base import Observation
 
 
 def new_units(
-    old: Units, data: Observation | None, covariates: ArrayLike | None, offset: ArrayLike | None
+    old: Units,
+    data: Observation | None,
+    covariates: ArrayLike | None,
+    offset: ArrayLike | None,
+    weights: ArrayLike | None,
 ) -> Units:
     """The arguments of `predict` as units, refused unless they match the fitted ones."""
     for name, before, now in (
@@ -49,7 +53,7 @@ def new_units(
     require_same_columns("y", data._columns, old.data._columns)
     converted = jax.tree.map(lambda x: x.astype(dtype), data)
     converted = converted._replace(_labels=data._labels, _columns=old.data._columns)
-    units = Units.of(converted, covariates, offset)
+    units = Units.of(converted, covariates, offset, weights)
     return units._replace(names=old.names)
 
 

@@ -105,6 +105,7 @@ class Fit(FitState):
         *,
         covariates: ArrayLike | None = None,
         offset: ArrayLike | None = None,
+        weights: ArrayLike | None = None,
     ) -> "Fit":
         """A `Fit` for new units, which keeps the uncertainty about the prior without refitting.
 
@@ -114,9 +115,10 @@ class Fit(FitState):
                 a single one.
             covariates: The new units' covariates, if the fit had any.
             offset: The new units' offsets, if the fit had any.
+            weights: How many identical units each entry stands for.
         """
         training = self._training or self._units
-        units = new_units(training, data, covariates, offset)
+        units = new_units(training, data, covariates, offset, weights)
         require(Units.checks, units)
         mean, sd, status = over_datasets(
             _predict, self.status.shape, units, self._learned, self.status

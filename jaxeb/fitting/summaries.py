@@ -14,7 +14,6 @@ from jaxeb.distributions.base import Distribution, Either, Flat, Unpadded
 from jaxeb.distributions.gamma_beta import Unlinked
 from jaxeb.model.learner import FittedPrior, Intervals
 from jaxeb.model.units import Units
-from jaxeb.observations.multivariate_normal import MultivariateNormal
 from jaxeb.runtime.arrays import lengthened
 from jaxeb.runtime.loops import batch_max
 
@@ -53,10 +52,11 @@ class Dataset(Pytree):
 
     def cov(self) -> Array:
         units = self._clean
-        assert isinstance(units.data, MultivariateNormal)
-        unknown = jnp.diag(jnp.full_like(units.data.y[0], jnp.inf))
+        unknown = jnp.diag(jnp.full_like(units.data.raw[0], jnp.inf))
         either = lambda flags, first, second: jnp.where(flags[..., None], first, second)
-        return self.or_nan(self._choose(self.learned.cov(units), units.data.cov, unknown, either))
+        return self.or_nan(
+            self._choose(self.learned.cov(units), vars(units.data)["cov"], unknown, either)
+        )
 
     def shrinkage(self) -> Array:
         return self.or_nan(self._choose(self.learned.shrinkage(self._clean), 0, 1, jnp.where))
@@ -64,7 +64,7 @@ class Dataset(Pytree):
     def log_marginal(self) -> Array:
         units = self._clean
         terms = jnp.where(self.learned.pooled, self.learned.log_marginal(units), -jnp.inf)
-        return self.or_nan(jnp.sum(jnp.where(units.data.observed, terms, 0)))
+        return self.or_nan(units.weighting.total(terms))
 
     def tail(self, x: Array, side: int) -> Array:
         """P(θ ≤ x) for side −1, and P(θ > x) for +1."""
@@ -100,7 +100,7 @@ class Dataset(Pytree):
 
     def for_draws(self, key: Array, training: Units | None) -> "Dataset":
         """A copy to call `draws` on. `training` is None if the prior came from these units."""
-        training = (training or self.units).cleaned(self.valid)
+        training = (training or self.units).cleaned(self.valid).for_learning()
         return self._replace(learned=self.learned.for_draws(key, training))
 
     def draws(self, keys: Array) -> Array:
@@ -116,5 +116,6 @@ class Dataset(Pytree):
         return self.for_draws(keys[n], training).draws(keys[:n])
 
     def hyperparameters(self, tail: Array) -> Intervals:
-        intervals = self.learned.hyperparameters(self._clean, jnp.nan_to_num(tail, nan=0.25))
+        training = self._clean.for_learning()
+        intervals = self.learned.hyperparameters(training, jnp.nan_to_num(tail, nan=0.25))
         return self._replace(valid=self.valid & ~jnp.isnan(tail)).or_nan(intervals)

@@ -13,12 +13,8 @@ from jaxeb.diagnostics.normality import (
     shape_misfit,
     spread_misfit,
 )
-from jaxeb.diagnostics.residuals import Residuals
-from jaxeb.families.mixture.nonparametric import NonparametricPrior
-from jaxeb.families.mixture.prior import MixturePrior
-from jaxeb.families.mixture.scale import ScaleMixturePrior
+from jaxeb.diagnostics.residuals import Residuals, one_per_unit
 from jaxeb.fitting.state import FitState
-from jaxeb.observations.normal import Normal
 
 
 class Verdict(NamedTuple):
@@ -42,11 +38,12 @@ def has_prior(fit: FitState) -> bool:
 
 def residuals_of(fit: FitState) -> Residuals | None:
     """One dataset's residuals, if it has a prior for scalar θ and a unit to compare with it."""
-    if fit.data.event_ndim or not has_prior(fit) or not np.asarray(fit.data.used_in_fit).any():
+    if fit.data.event_ndim or not has_prior(fit):
         return None
-    estimated = _fields(fit)[0] if fit._training is None else []
-    units = fit._units._replace(data=fit.data.without_rounding(fit._units.offset))
-    return Residuals.of(units, fit.prior, estimated)
+    units = fit._units.without_rounding()
+    if not len(one_per_unit(units)):
+        return None
+    return Residuals.of(units, fit.prior, _fields(fit)[0] if fit._training is None else [])
 
 
 def is_testable(fit: FitState) -> bool:
@@ -55,16 +52,17 @@ def is_testable(fit: FitState) -> bool:
     New units would also show the error in the prior's fields, and a user's own likelihood has no
     exact residuals. A nonparametric prior already has whatever shape the data ask for.
     """
-    if fit._training is not None or fit.data.is_custom or fit.data.shape[-1] < FEWEST:
+    few = fit.data.shape[-1] < FEWEST and fit._units.weights is None
+    if fit._training is not None or not fit.data.has_threshold or few:
         return False
-    free_form = isinstance(fit.prior, NonparametricPrior) and "weights" in _fields(fit)[0]
-    return int(fit.status) in (Status.OK, Status.BOUNDARY) and not free_form
+    fitted = int(fit.status) in (Status.OK, Status.BOUNDARY)
+    return fitted and not fit._learned.requested.learns_shape
 
 
 def verdict_on(fit: FitState, residuals: Residuals) -> Verdict | None:
     """The findings for a testable fit, or None if its residuals can't be judged."""
     z, model = residuals.z, residuals.model
-    fractional = model.per_unit is not None and np.any(np.asarray(model.data._first) % 1)
+    fractional = model.count_size is not None and np.any(np.asarray(model.data._first) % 1)
     if effective_size(z, residuals.used_up) < FEWEST or fractional:
         return None
 
@@ -74,23 +72,20 @@ def verdict_on(fit: FitState, residuals: Residuals) -> Verdict | None:
         shape = None if cramped else shape_misfit(z, residuals.used_up)
         centre, spread = centre_misfit(z), spread_misfit(z, residuals.used_up)
     estimated, names = _fields(fit)
-    blame = {fit.prior.centre_name: centre, getattr(fit.prior, "spread_name", None): spread}
+    blame = {fit.prior.centre_name: centre, fit.prior.spread_name: spread}
     given = {
         name: misfit
         for name in names
         if (misfit := blame.get(name, None if estimated else centre or spread))
     }
 
-    symmetric = shape is Misfit.HEAVY and isinstance(fit.data, Normal)
-    tried = isinstance(fit.prior, ScaleMixturePrior) and "weights" in estimated
-    instead = ScaleMixturePrior if symmetric and not tried else NonparametricPrior
-    return Verdict(shape, shape and instead.__name__, given)
+    only_tails = shape is Misfit.HEAVY and not fit._learned.requested.learns_tails
+    instead = fit.data.heavy_tailed_prior if only_tails else "NonparametricPrior"
+    return Verdict(shape, shape and instead, given)
 
 
 def _fields(fit: FitState) -> tuple[list[str], list[str]]:
     """The prior's fields that were estimated, and those that could have been but were given."""
-    asked = getattr(fit._learned, "coordinates", fit._learned).prior  # type: ignore[union-attr]
-    names = asked.estimable if isinstance(asked, MixturePrior) else fit.prior.given
-    public = [name for name in names if name[0] != "_"]
-    estimated = [name for name in public if getattr(asked, name) is None]
-    return estimated, [name for name in public if name not in estimated]
+    names = [name for name in fit.prior.given if fit.prior.fields()[name].estimated]
+    estimated = [name for name in names if name not in fit._learned.requested.given]
+    return estimated, [name for name in names if name not in estimated]

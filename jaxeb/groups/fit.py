@@ -32,6 +32,7 @@ def fit_groups(
     *,
     covariates: ArrayLike | None = None,
     offset: ArrayLike | None = None,
+    weights: ArrayLike | None = None,
     method: str | None = None,
     hyperprior: Hyperprior | None = None,
     optimizer: optax.GradientTransformation | None = None,
@@ -49,6 +50,7 @@ def fit_groups(
             dates or categories. A data frame of several columns gives labels that are tuples.
         covariates: Shape `(rows, q)`, or `(rows,)` for one. Each group has its own coefficients.
         offset: A known shift of each row's centre.
+        weights: How many identical units each entry stands for.
         method: As in `fit`.
         hyperprior: As in `fit`.
         optimizer: As in `fit`.
@@ -72,14 +74,14 @@ def fit_groups(
         ['OK', 'TOO_FEW_UNITS']
     """
     require_model(data, prior)
-    if is_traced(data, prior, covariates, offset, hyperprior):
+    if is_traced(data, prior, covariates, offset, weights, hyperprior):
         raise ValueError(
             "`fit_groups` runs on the host, so it can't be transformed. Pad the groups into a "
             "batch, mask the padding with `where=`, and call `fit`."
         )
     require_rows(data)
-    rows, grouping = Units.of(data, covariates, offset), group_rows(groups, data.shape[0])
-    data.require_aligned(covariates=covariates, offset=offset, groups=groups)
+    rows, grouping = Units.of(data, covariates, offset, weights), group_rows(groups, data.shape[0])
+    data.require_aligned(covariates=covariates, offset=offset, weights=weights, groups=groups)
     prior.require_columns_of(rows)
     per_group = _fields_per_group(prior, len(grouping.labels))
     layout = Layout(grouping, plan(grouping, np.arange(len(grouping.labels))))

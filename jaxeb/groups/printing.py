@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxeb.core.status import Status
-from jaxeb.families.mixture.prior import MixturePrior
 from jaxeb.fitting.printing import aligned, as_text, counted, model_title, tallied
 from jaxeb.groups.labels import Grouping, as_list, shown
 from jaxeb.model.prior import Prior
@@ -45,7 +44,7 @@ class Overview(NamedTuple):
 
     def _scalars(self, field: str, values: Any) -> dict[str, np.ndarray]:
         """A column for each entry of a field, unless it is as long as a mixture's grid."""
-        if values.ndim > 1 and isinstance(self.prior, MixturePrior):
+        if self.prior.fields()[field].length:
             return {}
         entries = np.ndindex(values.shape[1:])
         return {"_".join(map(str, (field, *index))): values[:, *index] for index in entries}

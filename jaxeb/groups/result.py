@@ -12,7 +12,6 @@ from jax import Array
 
 from jaxeb.core.arrays import ArrayLike, as_float, broadcast
 from jaxeb.core.checks import require, require_key, whole_number
-from jaxeb.families.mixture.prior import OnGrid
 from jaxeb.fitting.prediction import new_units
 from jaxeb.fitting.result import Fit
 from jaxeb.groups.labels import Index, as_list, group_rows, quoted
@@ -144,7 +143,8 @@ class GroupedFit(Mapping[Any, Fit]):
         estimated field with its limits, as `mean`, `mean_lower` and `mean_upper`. A vector gives
         `coef_0`, `coef_1` and so on. A mixture's weights are left to `hyperparameters`.
         """
-        intervals = {} if isinstance(self.prior, OnGrid) else self.hyperparameters(level)
+        shown = any(field.estimated and not field.length for field in self.prior.fields().values())
+        intervals = self.hyperparameters(level) if shown else {}
         return self._overview.columns(self.log_marginal, intervals)
 
     def predict(
@@ -154,6 +154,7 @@ class GroupedFit(Mapping[Any, Fit]):
         *,
         covariates: ArrayLike | None = None,
         offset: ArrayLike | None = None,
+        weights: ArrayLike | None = None,
     ) -> "GroupedFit":
         """A `GroupedFit` for new rows of the fitted groups, without refitting.
 
@@ -162,14 +163,17 @@ class GroupedFit(Mapping[Any, Fit]):
             groups: The new rows' labels. With no `data` either, there is one new row per group.
             covariates: The new rows' covariates, if the fit had any.
             offset: The new rows' offsets, if the fit had any.
+            weights: How many identical units each entry stands for.
         """
         if data is not None:
             require_rows(data)
             if groups is None:
                 raise ValueError("`predict` needs `groups`: a label for each row of `data`.")
-        rows = new_units(self._rows, data, covariates, offset)
+        rows = new_units(self._rows, data, covariates, offset, weights)
         require(Units.checks, rows)
-        rows.data.require_aligned(covariates=covariates, offset=offset, groups=groups)
+        rows.data.require_aligned(
+            covariates=covariates, offset=offset, weights=weights, groups=groups
+        )
         groups = self.labels if groups is None else groups
         alike = data is None and rows.data.shape == (1,)
         grouping = group_rows(groups, None if alike else rows.data.shape[0])
@@ -195,7 +199,9 @@ class GroupedFit(Mapping[Any, Fit]):
         def predict_tile(tile: Tile) -> Fit:
             new, lines = tile.units(table), known[tile.lines]
             fit = pick(self._whole(old.tile_of[lines[0]]), old.line_of[lines])
-            fit = fit.predict(new.data, covariates=new.covariates, offset=new.offset)
+            fit = fit.predict(
+                new.data, covariates=new.covariates, offset=new.offset, weights=new.weights
+            )
             return fit._replace(_units=None)
 
         fits = list(layout.with_progress(map(predict_tile, tiles)))

@@ -4,11 +4,13 @@ from collections.abc import Callable
 from typing import TypeAlias
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.tree_util import Partial
 
 from jaxeb.core.arrays import ArrayLike, as_float, float_type
 from jaxeb.core.checks import Check, passes, require
+from jaxeb.numerics.special import reciprocal
+from jaxeb.numerics.weighting import Weighting
 
 Hyperprior: TypeAlias = Callable[[Array], Array]
 
@@ -51,3 +53,18 @@ def _half_normal_log_density(scale: Array, spread: Array) -> Array:
     # Beyond the clip the density is 0 in any precision, and its derivatives stay finite.
     squared = jnp.exp(jnp.minimum(log_ratio, 70))
     return -0.5 * (squared + log_ratio + jnp.log(2 * jnp.pi)) - 2 * jnp.log(scale)
+
+
+def log_reference_ratio(noise: Array, spread: Array, weighting: Weighting, tapered: bool) -> Array:
+    """log √Σ(noiseᵢ + spread)⁻², less the log of a default: flat, or else (1 + spread)⁻²."""
+    least = jnp.min(jnp.where(weighting.used, noise, jnp.inf))
+    least = jnp.where(least < jnp.inf, least, 1)
+    unit = lax.stop_gradient(spread + least)
+    weights = reciprocal((noise + spread) * (1 / unit))
+    total = weighting.total(weights * weights)
+    density = 0.5 * jnp.log(total + 1e-30) - jnp.log(unit)
+    if not tapered:
+        return density
+    # Skewed priors need more weight on large spreads: this power makes four units cover. Few
+    # events can't rule out a huge spread, so the taper stays, further out the more there are.
+    return density + 2.75 * jnp.log1p(spread) - 1.75 * jnp.log1p(spread * least)

@@ -1,7 +1,6 @@
-"""What a fit remembers about the prior, whichever family and method it came from."""
+"""Which code learns a prior from which data, and what it must remember."""
 
-import functools
-from typing import ClassVar, NamedTuple, TypeAlias
+from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import optax
 from jax import Array, lax
@@ -11,6 +10,7 @@ from jaxeb.distributions.base import Distribution
 from jaxeb.model.hyperpriors import Hyperprior
 from jaxeb.model.prior import Prior
 from jaxeb.model.units import Units
+from jaxeb.observations.base import Observation
 from jaxeb.runtime.blocks import largest_array
 
 Intervals: TypeAlias = dict[str, tuple[Array, Array, Array]]
@@ -29,6 +29,14 @@ class FittedPrior(Pytree):
 
     values_per_draw: ClassVar[int] = 1
     """How many values one unit's draw is worked out from."""
+
+    draws_at_once: ClassVar[int] = 1
+    """The fewest draws to make together, if they share costly work."""
+
+    @property
+    def requested(self) -> Prior:
+        """The prior as it was given, with the estimated fields still `None`."""
+        raise NotImplementedError
 
     def centre(self, units: Units) -> Array:
         """The centre of each unit's prior."""
@@ -73,19 +81,81 @@ class FittedPrior(Pytree):
 
 
 class Options(NamedTuple):
-    """The user's settings, and the length of the units' axis."""
+    """The user's settings, and the most units that a dataset may have."""
 
     hyperprior: Hyperprior | None
     optimizer: optax.GradientTransformation | None
     length: int
 
 
-@functools.singledispatch
-def learn(
-    prior: Prior, units: Units, method: str, options: Options
-) -> tuple[FittedPrior, Prior, Array]:
-    """What one dataset's cleaned units say about the prior, the prior filled in, and the status.
+class Learner:
+    """Learns a kind of prior from a kind of data."""
 
-    Each kind of prior registers its own learner.
+    def methods(self, prior: Any) -> tuple[str, ...]:
+        """The methods on offer, the default first."""
+        return prior.methods
+
+    def searches(self, prior: Any, units: Units, method: str) -> bool:
+        """Whether it runs a search that a user's `optimizer` could take over."""
+        return prior.estimates_anything(units)
+
+    def learn(
+        self, prior: Any, units: Units, method: str, options: Options
+    ) -> tuple[FittedPrior, Prior, Array]:
+        """What one dataset's units say about the prior, the prior filled in, and the status.
+
+        The units are cleaned, and only those to learn from are observed.
+        """
+        raise NotImplementedError
+
+
+_LEARNERS: dict[tuple[type[Observation], type[Prior]], Learner] = {}
+
+
+def register(observation: type[Observation], prior: type[Prior], learner: Learner) -> None:
+    """Have `learner` fit this pair, and its subclasses that keep the same densities.
+
+    `Observation` stands for any data. With `Prior` too, this is the fallback.
     """
-    raise NotImplementedError(f"There is no way to fit a {type(prior).__name__}.")
+    _LEARNERS[observation, prior] = learner
+
+
+def learner_for(data: Observation, prior: Prior) -> Learner:
+    """The learner that was registered for them, or else the fallback."""
+    if learner := _registered(type(data), type(prior)):
+        return learner
+    name, wanted = type(prior).__name__, prior.observation.__name__
+    if not suits(data, prior):
+        raise ValueError(
+            f"`prior` is a {name}, which is for {wanted} data, but `data` is a "
+            f"{type(data).__name__}."
+        )
+    if not prior.has_density:
+        raise ValueError(
+            f"A {name} needs the {wanted} likelihood, but `data` has its own `log_density`. "
+            "Use `eb.NonparametricPrior()`."
+        )
+    return _LEARNERS[Observation, Prior]
+
+
+def suits(data: Observation, prior: Prior) -> bool:
+    """Whether they belong together. Data that have priors of their own take no other's."""
+    if isinstance(data, prior.observation) or _registered(type(data), type(prior)):
+        return True
+    has_own = any(
+        has_density_of(type(data), kind) for kind, _ in _LEARNERS if kind is not Observation
+    )
+    return prior.has_density and data.domain == prior.domain and not has_own
+
+
+def has_density_of(cls: Any, kind: Any) -> bool:
+    """Whether `cls` is `kind`, or a subclass to which the same closed forms apply."""
+    return issubclass(cls, kind) and cls.log_density is kind.log_density
+
+
+def _registered(data: type[Observation], prior: type[Prior]) -> Learner | None:
+    for (observation, kind), learner in reversed(_LEARNERS.items()):
+        takes_data = observation is Observation or has_density_of(data, observation)
+        if kind is not Prior and has_density_of(prior, kind) and takes_data:
+            return learner
+    return None

@@ -1,6 +1,7 @@
 """Where each unit's prior is centred: intercept + covariates · coef + offset."""
 
-from typing import Self
+from collections.abc import Callable
+from typing import Any, Self
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -9,6 +10,23 @@ from jaxeb.core.checks import Check
 from jaxeb.core.pytree import Pytree
 from jaxeb.model.units import Units
 from jaxeb.numerics.linalg import matmul, orthogonalise
+
+
+def shift(units: Units, coef: Any = None, product: Callable[..., Any] = matmul) -> Any:
+    """How far each unit's prior is moved on the link's scale; None if they all share one.
+
+    Without `coef` the covariates are left out. `product` multiplies them by it.
+    """
+    if units.covariates is None or coef is None:
+        return units.offset
+    moved = product(units.covariates, coef)
+    return moved if units.offset is None else moved + units.offset
+
+
+def centres(units: Units, intercept: Array | None = None, coef: Array | None = None) -> Array:
+    """The known parts of each unit's centre on that scale: `(k,)`, or `(1,)` if shared."""
+    parts = (part for part in (intercept, shift(units, coef)) if part is not None)
+    return sum(parts, jnp.zeros(1, units.data.dtype))
 
 
 class Design(Pytree):
@@ -63,7 +81,7 @@ class Design(Pytree):
 
     def rank_check(self, units: Units) -> Check:
         """Require that the observed units, if there are enough, determine the coefficients."""
-        enough = units.data.observed.sum() >= self.size(units)
+        enough = units.count >= self.size(units)
         return Check(
             "covariates",
             self._whitened(units)[1] | ~enough,
@@ -89,12 +107,7 @@ class Design(Pytree):
 
     def known(self, units: Units) -> Array:
         """The part of each unit's centre that is not estimated: `(k,)`, or `(1,)` if shared."""
-        centre = jnp.zeros(1, units.data.dtype)
-        if self.intercept is not None:
-            centre += self.intercept
-        if self.coef is not None and units.covariates is not None:
-            centre += matmul(units.covariates, self.coef)
-        return centre if units.offset is None else centre + units.offset
+        return centres(units, self.intercept, self.coef)
 
     def natural(self, working: Array) -> Array:
         """The estimated intercept and coefficients, along the first axis, from working ones."""

@@ -1,19 +1,25 @@
 """What all priors share: fields that are either given or left to be estimated."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxeb.core.arrays import ArrayLike, as_float, broadcast, float_type
 from jaxeb.core.checks import Check, require
 from jaxeb.core.frames import require_same_columns
-from jaxeb.core.pytree import Pytree
-from jaxeb.distributions.links import LINKS, Link
+from jaxeb.core.pytree import Pytree, forget_closed_forms
+from jaxeb.distributions.host import HostDistribution
+from jaxeb.distributions.links import Link
+from jaxeb.model.fields import Field, inside
+from jaxeb.model.hyperpriors import log_reference_ratio
 from jaxeb.model.units import Units
+from jaxeb.numerics.weighting import Weighting
 from jaxeb.observations.base import Observation
 from jaxeb.runtime.arrays import Shape
 from jaxeb.runtime.batching import over_datasets
@@ -50,14 +56,24 @@ class Prior(Pytree):
     centre_name: ClassVar[str] = "mean"
     """The field that acts as the intercept, if there is one."""
 
+    spread_name: ClassVar[str | None] = None
+    """The field that measures how far the units differ, if one does. A `hyperprior` is for it."""
+
     field_domains: ClassVar[Mapping[str, str]] = {}
     """The fields that must be "positive" or a "probability"."""
 
-    field_ndim: ClassVar[Mapping[str, int]] = {"coef": 1}
-    """The number of axes that each field has in one dataset, where that is not 0."""
+    has_density: ClassVar[bool] = True
+    """Whether quadrature can pair it with any likelihood."""
+
+    has_centre: ClassVar[bool] = False
+    """Whether all units are pulled towards the field `centre_name`."""
 
     # The columns that it was learned from. They are not part of the pytree, like `Units.names`.
     _columns: ClassVar[tuple[str, ...] | None] = None
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        forget_closed_forms(cls, Prior, ("log_density_at", "host_distribution", "has_centre"))
 
     def __init__(self, **fields: ArrayLike | None) -> None:
         self._store(**self._bind(fields, default=None))
@@ -76,20 +92,37 @@ class Prior(Pytree):
         leaves = jax.tree.leaves_with_path(self)
         return {path[0].name: value for path, value in leaves}
 
+    @classmethod
+    @functools.cache
+    def fields(cls) -> dict[str, Field]:
+        """The array fields' declarations, in order. A user's need only `field_domains`."""
+        fields = {}
+        for field in dataclasses.fields(cls):
+            if field.metadata.get("static"):
+                continue
+            domain = cls.field_domains.get(field.name, "real")
+            plain = Field(inside(domain), domain, ndim=int(field.name == "coef"))
+            fields[field.name] = field.metadata.get("field", plain)
+        return fields
+
     @property
     def batch_shapes(self) -> dict[str, Shape]:
         """The given fields' shapes, less the axes that they have in one dataset."""
-        own = lambda name, x: x.shape[: max(x.ndim - self.field_ndim.get(name, 0), 0)]
+        own = lambda name, x: x.shape[: max(x.ndim - self.fields()[name].ndim, 0)]
         return {name: own(name, x) for name, x in self.given.items()}
+
+    @property
+    def given_spread(self) -> Array | None:
+        """The field `spread_name`, if there is one and it is given."""
+        return self.given.get(self.spread_name or "")
 
     def checks(self) -> list[Check]:
         """What the given fields must satisfy."""
-        checks = []
-        for name, value in self.given.items():
-            domain = self.field_domains.get(name, "real")
-            ok = (value > LINKS[domain].lowest) & (value < LINKS[domain].highest)
-            checks.append(Check(name, ok, f'it is outside the domain "{domain}".', value))
-        return checks
+        return [
+            Check(name, values.allows(x), values.message, x)
+            for name, x in self.given.items()
+            if (values := self.fields()[name].values)
+        ]
 
     def checks_on(self, units: Units) -> list[Check]:
         """What one dataset's cleaned units must satisfy for the prior to be learned."""
@@ -97,22 +130,41 @@ class Prior(Pytree):
 
     def estimates_anything(self, units: Units) -> bool:
         """Whether any field is left to be learned from these units."""
-        return bool(self.free) or (units.covariates is not None and "coef" not in self.given)
-
-    def searches(self, units: Units, method: str) -> bool:
-        """Whether `method` learns it by a search that an `optimizer` could run."""
-        return self.estimates_anything(units)
+        return bool(self.unknown) or (units.covariates is not None and "coef" not in self.given)
 
     @property
-    def free(self) -> tuple[str, ...]:
+    def unknown(self) -> tuple[str, ...]:
         """The fields left to be estimated, apart from `coef`."""
-        names = (name for name, value in vars(self).items() if value is None)
-        return tuple(name for name in names if name != "coef" and not name.startswith("_"))
+        names = (name for name, field in self.fields().items() if field.estimated)
+        return tuple(name for name in names if name != "coef" and getattr(self, name) is None)
 
     @property
-    def is_custom(self) -> bool:
-        """Whether the density is the user's own, so that no closed form applies."""
-        return not type(self).log_density.__module__.startswith("jaxeb.")
+    def learns_tails(self) -> bool:
+        """Whether it takes on tails of whatever weight the data show."""
+        return self.learns_shape
+
+    @property
+    def learns_shape(self) -> bool:
+        """Whether it takes on whatever shape the data show."""
+        return False
+
+    @staticmethod
+    def simple_hyperprior(spread: Array) -> Array:
+        """The default log density of the spread, where there is no closed form."""
+        return jnp.zeros_like(spread)
+
+    @staticmethod
+    def simple_reference_ratio(spread: Array, noise: Array, weighting: Weighting) -> Array:
+        """`log_reference_ratio` for that density, given the sampling variances."""
+        return log_reference_ratio(noise, spread, weighting, tapered=False)
+
+    def host_distribution(self, data: Observation, shift: np.ndarray) -> HostDistribution | None:
+        """A filled-in prior on the link's scale, moved by `shift`. None to have it tabulated."""
+        return None
+
+    def for_drawing(self, distribution: HostDistribution) -> HostDistribution:
+        """That distribution, as a plot should show it."""
+        return distribution
 
     def log_density(self, theta: Array) -> Array:
         """The log density at each θ, constants included, for one dataset's filled-in prior."""
@@ -126,21 +178,13 @@ class Prior(Pytree):
         """Draws of θ for units of this shape, from one dataset's filled-in prior."""
         raise NotImplementedError(f"{type(self).__name__} needs a `sample` method to be simulated.")
 
-    def _suits_custom(self, data: Observation) -> bool:
-        return False
-
     def matched_to(self, units: Units) -> Self:
         """A copy whose given fields have the data's float type and batch shape."""
         data, batch = units.data, units.data.shape[:-1]
-        if not isinstance(data, self.observation) and not self._suits_custom(data):
-            raise ValueError(
-                f"`prior` is a {type(self).__name__}, which is for {self.observation.__name__} "
-                f"data, but `data` is a {type(data).__name__}."
-            )
         self.require_columns_of(units)
         fields = {}
         for name, value in self.given.items():
-            array, ndim = as_float(name, value, data.dtype), self.field_ndim.get(name, 0)
+            array, ndim = as_float(name, value, data.dtype), self.fields()[name].ndim
             array = array.reshape((1,) * (ndim - array.ndim) + array.shape)
             remedy = (
                 "A prior's field has one value per dataset. For a centre per unit use `offset=`; "

@@ -10,6 +10,7 @@ from jaxeb.core.arrays import ArrayLike, as_float, broadcast, shape_of
 from jaxeb.core.checks import Check
 from jaxeb.core.frames import column_names
 from jaxeb.core.pytree import Pytree
+from jaxeb.numerics.weighting import Weighting
 from jaxeb.observations.base import Observation
 from jaxeb.runtime.arrays import lengthened
 from jaxeb.runtime.threads import even_length
@@ -18,24 +19,37 @@ MAX_COVARIATES = 500
 
 
 class Units(Pytree):
-    """All that is known about the units: their data, and what moves their priors' centres."""
+    """All that is known about the units: their data, and what moves their priors' centres.
+
+    Attributes:
+        weights: How many identical units each entry stands for, if not one.
+    """
 
     data: Observation
     covariates: Array | None
     offset: Array | None
+    weights: Array | None = None
 
     # The covariates' names, if they came in a data frame. They are not part of the pytree, so that
     # other names never cause a compilation, and they are forgotten under a transformation.
     names: ClassVar[tuple[str, ...] | None] = None
 
     @classmethod
-    def of(cls, data: Observation, covariates: ArrayLike | None, offset: ArrayLike | None) -> Self:
+    def of(
+        cls,
+        data: Observation,
+        covariates: ArrayLike | None,
+        offset: ArrayLike | None,
+        weights: ArrayLike | None = None,
+    ) -> Self:
         """Convert the user's arguments, and broadcast them to the data."""
         data.require_aligned(covariates=covariates)
         if offset is not None:
             offset = data.per_unit("offset", offset, data.shape)
+        if weights is not None:
+            weights = data.per_unit("weights", weights, data.shape)
         if covariates is None:
-            return cls(data, None, offset)
+            return cls(data, None, offset, weights)
         given = shape_of("covariates", covariates)
         shape = (*given, 1) if len(given) == 1 else given
         remedy = (
@@ -52,7 +66,9 @@ class Units(Pytree):
         x = as_float("covariates", covariates, data.dtype)
         x = x[:, None] if x.ndim == 1 else x
         x = broadcast("covariates", x, (*data.shape, shape[-1]), remedy, beside=data._first)
-        return cls(data, x if shape[-1] else None, offset)._replace(names=column_names(covariates))
+        return cls(data, x if shape[-1] else None, offset, weights)._replace(
+            names=column_names(covariates)
+        )
 
     @property
     def columns(self) -> tuple[str, ...] | None:
@@ -70,6 +86,10 @@ class Units(Pytree):
             checks.append(
                 Check("offset", ignored | jnp.isfinite(self.offset), message, self.offset)
             )
+        if self.weights is not None:
+            ok = ignored | ((self.weights >= 0) & (self.weights < jnp.inf))
+            message = "it counts identical units, so it must be finite and 0 or more."
+            checks.append(Check("weights", ok, message, self.weights))
         return checks
 
     @property
@@ -80,9 +100,30 @@ class Units(Pytree):
             located &= jnp.isfinite(self.covariates).all(axis=-1)
         return located if self.offset is None else located & jnp.isfinite(self.offset)
 
+    @property
+    def weighting(self) -> Weighting:
+        """What every sum over these units goes through."""
+        used = self.data.used_in_fit
+        return Weighting(used if self.weights is None else used & (self.weights > 0), self.weights)
+
+    @property
+    def count(self) -> Array:
+        """How many units a prior is learned from."""
+        return self.weighting.count(self.data.dtype)
+
+    def require_data(self, what: str) -> None:
+        """Refuse to go on if the units were left out when the fit was saved."""
+        if not self.data.shape[-1]:
+            raise ValueError(
+                f"{what} can't be had without the units' data, and the fit was saved with "
+                "`data=False`. It can still `predict`. For the rest, save it with its data."
+            )
+
     def for_learning(self) -> Self:
-        """A copy in which only the units that a prior is learned from are observed."""
-        return self._replace(data=self.data.only(self.data.used_in_fit))
+        """A copy in which only those units are observed."""
+        used = self.weighting.used
+        weights = None if self.weights is None else jnp.where(used, self.weights, 1)
+        return self._replace(data=self.data.only(used), weights=weights)
 
     def padded_for_cpu(self) -> Self:
         """One dataset, with any unobserved units added that make its loops run faster."""
@@ -97,6 +138,10 @@ class Units(Pytree):
     def cleaned(self, valid: Array) -> Self:
         """A copy with no NaN to reach a gradient. If not `valid`, no unit is observed."""
         finite = lambda x: x if x is None else jnp.where(jnp.isfinite(x), x, 0)
-        offset = finite(self.offset)
-        data = self.data.only(self.data.observed & valid).without_rounding(offset)
-        return type(self)(data, finite(self.covariates), offset)
+        offset, data = finite(self.offset), self.data.only(self.data.observed & valid)
+        weights = None if self.weights is None else jnp.where(data.observed, self.weights, 1)
+        return type(self)(data, finite(self.covariates), offset, weights).without_rounding()
+
+    def without_rounding(self) -> Self:
+        """A copy of one dataset, in which data that are only rounding error are exact."""
+        return self._replace(data=self.data.without_rounding(self.offset, self.weights))

@@ -11,36 +11,20 @@ from jax import Array, lax
 
 from jaxeb.numerics.factors import eigh
 from jaxeb.numerics.linalg import diagonal, inverse_cholesky, matmul, solve
-from jaxeb.runtime.loops import remembered
+from jaxeb.numerics.optimise import Survey, minimise, stateless
 from jaxeb.runtime.promotion import promoting
 
-_NEWTON_STEPS = 200
-_OTHER_STEPS = 5000
 _HALVINGS = 40
 
 
-def searching_newton() -> optax.GradientTransformationExtraArgs:
-    """Newton's step, halved until it is no worse than staying put.
-
-    `update` takes the extra arguments `newton`, `value` and `value_fn`.
-    """
-
-    def update(
-        gradient: Array,
-        state: Any,
-        x: Array,
-        *,
-        newton: Array,
-        value: Array,
-        value_fn: Callable[[Array], Array],
-        **unused: Any,
-    ) -> tuple[Array, Any]:
-        ceiling = value + 16 * jnp.finfo(x.dtype).eps * (1 + jnp.abs(value))
-        worse = lambda s: ~(value_fn(x + s[0]) <= ceiling) & (s[1] < _HALVINGS)
-        step, count = lax.while_loop(worse, lambda s: (s[0] / 2, s[1] + 1), (newton, 0))
-        return jnp.where(count < _HALVINGS, step, 0), state
-
-    return optax.GradientTransformationExtraArgs(lambda x: optax.EmptyState(), update)
+def _halved(
+    x: Array, newton: Array, value: Array, value_fn: Callable[[Array], Array], **_: Any
+) -> Array:
+    """Newton's step, halved until it is no worse than staying put."""
+    ceiling = value + 16 * jnp.finfo(x.dtype).eps * (1 + jnp.abs(value))
+    worse = lambda s: ~(value_fn(x + s[0]) <= ceiling) & (s[1] < _HALVINGS)
+    step, count = lax.while_loop(worse, lambda s: (s[0] / 2, s[1] + 1), (newton, 0))
+    return jnp.where(count < _HALVINGS, step, 0)
 
 
 def _restricted(curvature: Array, free: Array) -> tuple[Array, Array]:
@@ -74,7 +58,7 @@ def climb(
         level, gradient = jax.value_and_grad(loss)(x)
         return gradient, (level, gradient)
 
-    def survey(x: Array) -> tuple[Array, Array, Array]:
+    def newton_step(x: Array) -> tuple[Array, Array, Array]:
         curvature, (level, gradient) = jax.jacfwd(slope, has_aux=True)(x)
         held = ((x <= bounds[0]) & (gradient >= 0)) | ((x >= bounds[1]) & (gradient <= 0))
         held |= jnp.abs(gradient) <= eps * jnp.abs(origin + x) * diagonal(curvature)
@@ -85,49 +69,40 @@ def climb(
         sizes = jnp.maximum(jnp.abs(sizes), eps**0.75)
         return level, gradient, -scale * matmul(axes, matmul(axes.T, scale * gradient) / sizes)
 
-    return follow(loss, survey, start, bounds, optimizer, skip)
+    return descend(loss, newton_step, start, bounds, optimizer, skip)
 
 
-def follow(
+def descend(
     loss: Callable[[Array], Array],
-    survey: Callable[[Array], tuple[Array, Array, Array]],
+    newton_step: Callable[[Array], tuple[Array, Array, Array]],
     start: Array,
     bounds: tuple[Any, Any] = (-jnp.inf, jnp.inf),
     optimizer: optax.GradientTransformation | None = None,
     skip: Array | bool = False,
 ) -> tuple[Array, Array]:
-    """The loop of `climb`. `survey` gives the loss, its gradient, and Newton's step.
+    """As `climb`, for a loss. `newton_step` gives its value, its gradient, and that step.
 
     Whichever optimiser moves x, Newton's step says when to stop.
     """
-    steps = _NEWTON_STEPS if optimizer is None else _OTHER_STEPS
-    own = optimizer is None
-    optimizer = optax.with_extra_args_support(optimizer or searching_newton())
     eps = jnp.finfo(start.dtype).eps
 
-    def ascend(state: tuple[Array, Array, Array, Any, int]) -> tuple[Array, Array, Array, Any, int]:
-        x, _, _, optimizer_state, count = state
-        level, gradient, newton = survey(x)
-        update, optimizer_state = optimizer.update(
-            gradient,
-            optimizer_state,
-            x,
-            value=level,
-            grad=gradient,
-            value_fn=lambda x: loss(jnp.clip(x, *bounds)),
-            **({"newton": newton} if own else {}),  # line searches refuse unknown arguments
-        )
-        promised = -jnp.sum(newton * gradient)
-        arrived = jnp.abs(promised) < eps**1.4
-        moved = jnp.clip(optax.apply_updates(x, update), *bounds)
-        still = jnp.all(moved == x)
-        converged = arrived | ((still | (count == steps - 1)) & (jnp.abs(promised) < 16 * eps))
-        # An optimiser that stands still may be waiting for its schedule to begin.
-        done = converged | (still & own) | jnp.isnan(promised)
-        return moved, converged, done, optimizer_state, count + 1
+    def survey(place: tuple[Array, Array]) -> Survey[tuple[Array, Array]]:
+        x = place[0]
+        level, gradient, newton = newton_step(x)
+        promised = jnp.abs(jnp.sum(newton * gradient))
 
-    state = (start, jnp.asarray(skip), jnp.asarray(skip), optimizer.init(start), 0)
-    return remembered(lax.while_loop(lambda s: ~s[2] & (s[4] < steps), ascend, state)[:2])
+        def settle(moved: Array, _: Any, last: Array) -> tuple[tuple[Array, Array], Array]:
+            moved = jnp.clip(moved, *bounds)
+            still = jnp.all(moved == x)
+            converged = (promised < eps**1.4) | ((still | last) & (promised < 16 * eps))
+            # Another optimiser that stands still may be waiting for its schedule to begin.
+            stalled = (still & (optimizer is None)) | jnp.isnan(promised)
+            return (moved, converged), converged | stalled
+
+        bounded = lambda x: loss(jnp.clip(x, *bounds))
+        return Survey(x, gradient, (level, bounded), {"newton": newton}, settle)
+
+    return minimise(survey, (start, jnp.asarray(skip)), start, stateless(_halved), optimizer, skip)
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))

@@ -111,9 +111,3 @@ def solve(root: Array, vector: Array) -> Array:
 def log_diagonal(root: Array) -> Array:
     """The log determinant of a triangular matrix."""
     return jnp.sum(jnp.log(diagonal(root)))
-
-
-def average(values: Array, used: Array) -> Array:
-    """The mean over the `used` places of the last axis, or 0 if there are none."""
-    count = jnp.sum(used, dtype=values.dtype)
-    return jnp.sum(jnp.where(used, values, 0), axis=-1) / jnp.maximum(count, 1)

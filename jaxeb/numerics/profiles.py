@@ -67,7 +67,7 @@ class Profiles(Pytree):
         scores = _SCORES.astype(step.dtype)
 
         def walk(side: Array, origin: Array) -> tuple[Array, Array]:
-            def advance(state: tuple[Array, ...], aim: Array) -> Any:
+            def advance(state: Any, aim: Any) -> Any:
                 place, score, length, highest = state
                 place += length
                 height = jnp.nan_to_num(line(side * place) - origin, nan=-60, neginf=-60)
@@ -86,8 +86,8 @@ class Profiles(Pytree):
             found = lax.map(lambda side: walk(side, origin), jnp.array([-1, 1], step.dtype))
             return tuple(jnp.concatenate([x[0, ::-1], 0 * x[0, :1], x[1]]) for x in found)
 
-        normal = np.concatenate([-scores[::-1], [0], scores]).astype(step.dtype)
-        normal = jnp.broadcast_to(normal[:, None], (len(normal), len(step)))
+        even = np.concatenate([-scores[::-1], [0], scores]).astype(step.dtype)
+        normal = jnp.broadcast_to(even[:, None], (len(even), len(step)))
         return cls(*lax.cond(needed, both_ways, lambda: (normal, -(normal**2) / 2)))
 
     def quantiles(self, levels: Array) -> tuple[Array, Array]:

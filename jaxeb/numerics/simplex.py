@@ -52,7 +52,9 @@ class _Problem:
         total = jnp.sum(counts) + (0 if pseudo is None else pseudo)
         self.size, self.strength = size, None if pseudo is None else pseudo / (size * total)
         self.share = in_blocks(counts / jnp.maximum(total, 1), size, pad_with_zeros=True)
-        self.floor = 0.5 / jnp.maximum(total, 1)
+        self.floor = (
+            0.5 * jnp.min(jnp.where(counts > 0, counts, 1), initial=1) / jnp.maximum(total, 1)
+        )
         self.eps = jnp.finfo(counts.dtype).eps
         self.table, self.items, self.last = (
             Likelihoods(log_table, items, size),
@@ -174,7 +176,7 @@ def mixture_weights(
     Args:
         log_table: Maps a block of `items` to their log likelihoods, with a row per component.
         items: A pytree with the items along its first axis.
-        counts: 1 for each item that counts, and 0 for the others.
+        counts: How many times each item counts, which may be 0.
         size: The number of components.
         pseudo_count: Items' worth of weight, spread evenly on the components; None for none.
         start: Weights to start from, unless they are all 0.

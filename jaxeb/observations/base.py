@@ -6,14 +6,16 @@ from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxeb.core.arrays import ArrayLike, as_float, broadcast, float_type
 from jaxeb.core.checks import Check, passes, require
 from jaxeb.core.frames import Labels, aligned_labels
-from jaxeb.core.pytree import Pytree
+from jaxeb.core.pytree import Pytree, forget_closed_forms
 from jaxeb.distributions.base import Distribution
 from jaxeb.distributions.gamma_beta import Unlinked
+from jaxeb.distributions.host import HostGammaOrBeta, HostNormal
 from jaxeb.distributions.links import LINKS, Link
 from jaxeb.distributions.normal import Gaussian
 from jaxeb.numerics.landmarks import contours, mode
@@ -50,9 +52,22 @@ class Observation(Pytree):
     event_ndim: ClassVar[int] = 0
     """The number of axes that one unit's θ has."""
 
+    theta_name: ClassVar[str] = "estimate"
+    """What θ is, for the axis of a plot."""
+
+    is_scale: ClassVar[bool] = False
+    """Whether θ spans orders of magnitude, and so is estimated by 1/E[1/θ] and drawn in logs."""
+
+    heavy_tailed_prior: ClassVar[str] = "NonparametricPrior"
+    """The prior to suggest when the residuals have heavy tails."""
+
     # What pandas called each axis. It is not part of the pytree, so a transformation forgets it.
     _labels: ClassVar[Mapping[int, Labels]] = {}
     _columns: ClassVar[tuple[str, ...] | None] = None  # a vector's coordinates, likewise
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        forget_closed_forms(cls, Observation, ("host_threshold", "count_size"))
 
     def __init__(
         self, data: ArrayLike, /, *, where: ArrayLike | None = None, **known: ArrayLike
@@ -137,9 +152,14 @@ class Observation(Pytree):
         return self.link.inverse(self.normal_approximation()[0])
 
     @property
-    def is_custom(self) -> bool:
-        """Whether the likelihood is the user's own, so that no closed form applies."""
-        return not type(self).log_density.__module__.startswith("jaxeb.")
+    def count_size(self) -> Array | None:
+        """If the data are counts, how many a θ of 1 would give."""
+        return None
+
+    @property
+    def has_threshold(self) -> bool:
+        """Whether `host_threshold` is known, which makes the residuals exact."""
+        return type(self).host_threshold is not Observation.host_threshold
 
     @property
     def _informative(self) -> Array:
@@ -147,19 +167,27 @@ class Observation(Pytree):
 
     def checks(self) -> list[Check]:
         """What the values must satisfy. Unobserved units may hold anything."""
-        checks = []
-        if self._mask is not None:
-            boolean = jnp.abs(self._mask - jnp.round(jnp.clip(self._mask, 0, 1))) < 0.01
-            checks.append(
-                Check("where", boolean, "it must be boolean, true for units to use.", self._mask)
-            )
-        if self.is_custom:
-            fields = {name: x for name, x in vars(self).items() if name not in _NOT_DATA}
-            remedy = "it must be a number. Leave a missing unit out with `where=`."
-            checks += [
-                Check(name, ~self.observed | ~jnp.isnan(x), remedy, x) for name, x in fields.items()
-            ]
-        return checks
+        checks = self._value_checks()
+        checked = {check.name for check in checks} | set(_NOT_DATA)
+        remedy = "it must be a number. Leave a missing unit out with `where=`."
+        checks += [
+            Check(name, ~self.observed | ~jnp.isnan(x), remedy, x)
+            for name, x in vars(self).items()
+            if name not in checked
+        ]
+        if self._mask is None:
+            return checks
+        boolean = jnp.abs(self._mask - jnp.round(jnp.clip(self._mask, 0, 1))) < 0.01
+        message = "it must be boolean, true for units to use."
+        return [Check("where", boolean, message, self._mask), *checks]
+
+    def _value_checks(self) -> list[Check]:
+        """Checks on the fields. One that has none must just be a number."""
+        return []
+
+    def precision_checks(self, size: Array) -> list[Check]:
+        """Require that the float type can hold data about values of this size."""
+        return []
 
     def _non_negative(self, name: str) -> Check:
         values = vars(self)[name]
@@ -202,7 +230,7 @@ class Observation(Pytree):
         )
         return cleaned._replace(_mask=keep.astype(self.dtype))
 
-    def without_rounding(self, offset: Array | None) -> Self:
+    def without_rounding(self, offset: Array | None, weights: Array | None) -> Self:
         """A copy of one dataset, in which values that are only rounding error are exact."""
         return self
 
@@ -228,6 +256,14 @@ class Observation(Pytree):
     def redrawn(self, key: Array, theta: Array) -> Self:
         """A copy with new data drawn given θ. The known parts and the mask stay as they are."""
         return self._replace(**{self._first_name: self.sample(key, theta).astype(self.dtype)})
+
+    def host_threshold(self, value: np.ndarray) -> HostNormal | HostGammaOrBeta:
+        """T on the link's scale, such that P(first field ≤ value | θ) = P(θ < T). On the host."""
+        raise NotImplementedError
+
+    def host_noise(self, theta: np.ndarray) -> np.ndarray | None:
+        """The sampling variance at θ on the link's scale, if `normal_approximation` won't do."""
+        return None
 
     def raw_distribution(self) -> Distribution:
         """The distribution whose quantiles are each unit's raw interval."""

@@ -3,12 +3,14 @@
 from typing import ClassVar
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxeb.core.arrays import ArrayLike
 from jaxeb.core.checks import Check
 from jaxeb.distributions.base import Distribution
 from jaxeb.distributions.gamma_beta import LEAST_SHAPE, ExactLimits, LogGammaOrLogitBeta, Unlinked
+from jaxeb.distributions.host import HostGammaOrBeta
 from jaxeb.numerics.sampling import binomial
 from jaxeb.numerics.special import safe_sqrt
 from jaxeb.numerics.stirling import log_binomial
@@ -33,6 +35,7 @@ class Binomial(Observation):
     trials: Array
 
     domain: ClassVar[str] = "probability"
+    theta_name: ClassVar[str] = "proportion"
 
     def __init__(
         self, successes: ArrayLike, *, trials: ArrayLike, where: ArrayLike | None = None
@@ -50,13 +53,16 @@ class Binomial(Observation):
         return self.trials - self.successes
 
     @property
+    def count_size(self) -> Array:
+        return self.trials
+
+    @property
     def _informative(self) -> Array:
         return self.trials != 0
 
-    def checks(self) -> list[Check]:
+    def _value_checks(self) -> list[Check]:
         possible = ~self._unmasked | ~(self.successes > self.trials)
         return [
-            *super().checks(),
             self._non_negative("successes"),
             self._non_negative("trials"),
             Check(
@@ -107,6 +113,14 @@ class Binomial(Observation):
         return jnp.where(known & (self.successes == 0), 0, lower), jnp.where(
             known & (self.failures == 0), 1, upper
         )
+
+    def host_threshold(self, value: np.ndarray) -> HostGammaOrBeta:
+        failures = np.asarray(self.trials) - value
+        a, b = np.where(value > -1, value + 1, 1), np.where(failures > 0, failures, 1)
+        return HostGammaOrBeta(np.log(a / b), a, b)
+
+    def host_noise(self, theta: np.ndarray) -> np.ndarray:
+        return 1 / (np.asarray(self.trials) * theta * (1 - theta))
 
     def raw_distribution(self) -> Distribution:
         """Clopper and Pearson's limits."""

@@ -63,7 +63,7 @@ class MultivariateNormal(Observation):
     def _informative(self) -> Array:
         return ~unbounded(self.cov)
 
-    def checks(self) -> list[Check]:
+    def _value_checks(self) -> list[Check]:
         ignored, variances = ~self.observed, diagonal(self.cov)
         mask_it = (
             "Leave a missing unit out with `where=`. For one missing coordinate, give a typical "
@@ -71,7 +71,6 @@ class MultivariateNormal(Observation):
         )
         finite_y = ignored[..., None] | jnp.isfinite(self.y)
         checks = [
-            *super().checks(),
             Check("y", finite_y, f"it must be finite. {mask_it}", self.y),
             *covariance_checks(self.cov, ignored, mask_it, definite=True),
         ]

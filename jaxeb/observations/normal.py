@@ -1,12 +1,16 @@
 """Normal estimates with known standard errors."""
 
+from typing import ClassVar
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxeb.core.arrays import ArrayLike
 from jaxeb.core.checks import Check
 from jaxeb.distributions.base import Affine, Distribution
+from jaxeb.distributions.host import HostNormal
 from jaxeb.distributions.normal import Gaussian
 from jaxeb.numerics.stirling import HALF_LOG_TWO_PI
 from jaxeb.observations.base import Observation
@@ -31,6 +35,8 @@ class Normal(Observation):
     y: Array
     se: Array
 
+    heavy_tailed_prior: ClassVar[str] = "ScaleMixturePrior"
+
     def __init__(self, y: ArrayLike, *, se: ArrayLike, where: ArrayLike | None = None) -> None:
         self._store(where, y=y, se=se)
 
@@ -43,11 +49,10 @@ class Normal(Observation):
     def _informative(self) -> Array:
         return self.se != jnp.inf
 
-    def checks(self) -> list[Check]:
+    def _value_checks(self) -> list[Check]:
         ignored = ~self.observed
         mask_it = "Leave a missing unit out with `where=`."
         checks = [
-            *super().checks(),
             Check("y", ignored | jnp.isfinite(self.y), f"it must be finite. {mask_it}", self.y),
             Check(
                 "se",
@@ -56,9 +61,10 @@ class Normal(Observation):
                 self.se,
             ),
         ]
-        if self.dtype == jnp.float32:
-            checks.append(float32_check(jnp.abs(self.y), self.se, ~ignored))
-        return checks
+        return checks + self.precision_checks(jnp.abs(self.y))
+
+    def precision_checks(self, size: Array) -> list[Check]:
+        return [float32_check(size, self.se, self.observed)] if self.dtype == jnp.float32 else []
 
     def log_density(self, theta: Array) -> Array:
         return -0.5 * ((self.y - theta) / self.se) ** 2 - jnp.log(self.se) - HALF_LOG_TWO_PI
@@ -68,6 +74,12 @@ class Normal(Observation):
 
     def sample(self, key: Array, theta: Array) -> Array:
         return theta + self.se * jax.random.normal(key, self.shape, self.dtype)
+
+    def host_threshold(self, value: np.ndarray) -> HostNormal:
+        return HostNormal(value, np.asarray(self.se))
+
+    def host_noise(self, theta: np.ndarray) -> np.ndarray:
+        return np.asarray(self.se) ** 2
 
     def raw_distribution(self) -> Distribution:
         return Affine(Gaussian(jnp.zeros_like(self.y), jnp.ones_like(self.y)), self.y, self.se)

@@ -3,12 +3,14 @@
 from typing import ClassVar
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxeb.core.arrays import ArrayLike
 from jaxeb.core.checks import Check
 from jaxeb.distributions.base import Distribution
 from jaxeb.distributions.gamma_beta import LEAST_SHAPE, ExactLimits, LogGammaOrLogitBeta, Unlinked
+from jaxeb.distributions.host import HUGE, HostGammaOrBeta
 from jaxeb.numerics.sampling import poisson
 from jaxeb.numerics.special import safe_sqrt
 from jaxeb.numerics.stirling import log_poisson
@@ -33,6 +35,7 @@ class Poisson(Observation):
     exposure: Array
 
     domain: ClassVar[str] = "positive"
+    theta_name: ClassVar[str] = "rate"
 
     def __init__(
         self, counts: ArrayLike, *, exposure: ArrayLike = 1, where: ArrayLike | None = None
@@ -45,13 +48,16 @@ class Poisson(Observation):
         return self.counts / self.exposure
 
     @property
+    def count_size(self) -> Array:
+        return self.exposure
+
+    @property
     def _informative(self) -> Array:
         return self.exposure != 0
 
-    def checks(self) -> list[Check]:
+    def _value_checks(self) -> list[Check]:
         possible = ~self._unmasked | self._informative | ~(self.counts > 0)
         return [
-            *super().checks(),
             self._non_negative("counts"),
             self._non_negative("exposure"),
             Check(
@@ -73,6 +79,13 @@ class Poisson(Observation):
 
     def widen(self, lower: Array, upper: Array) -> tuple[Array, Array]:
         return jnp.where(self.observed & (self.counts == 0) & ~jnp.isnan(lower), 0, lower), upper
+
+    def host_threshold(self, value: np.ndarray) -> HostGammaOrBeta:
+        shape = np.where(value > -1, value + 1, 1)
+        return HostGammaOrBeta(np.log(shape / np.asarray(self.exposure)), shape, HUGE)
+
+    def host_noise(self, theta: np.ndarray) -> np.ndarray:
+        return 1 / (np.asarray(self.exposure) * theta)
 
     def raw_distribution(self) -> Distribution:
         """Garwood's limits."""

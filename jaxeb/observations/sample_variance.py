@@ -4,16 +4,18 @@ import math
 from typing import ClassVar, Self
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxeb.core.arrays import ArrayLike
 from jaxeb.core.checks import Check
 from jaxeb.distributions.base import Distribution
 from jaxeb.distributions.gamma_beta import LogGammaOrLogitBeta, Unlinked
+from jaxeb.distributions.host import HUGE, HostGammaOrBeta, linked
 from jaxeb.distributions.links import FAR
 from jaxeb.numerics import incomplete
-from jaxeb.numerics.linalg import average
 from jaxeb.numerics.sampling import log_gamma
+from jaxeb.numerics.weighting import Weighting
 from jaxeb.observations.base import Observation
 
 _ROUNDING_DEPTH = math.log(1e8)
@@ -38,6 +40,8 @@ class SampleVariance(Observation):
     df: Array
 
     domain: ClassVar[str] = "positive"
+    theta_name: ClassVar[str] = "variance"
+    is_scale: ClassVar[bool] = True
 
     def __init__(self, s2: ArrayLike, *, df: ArrayLike, where: ArrayLike | None = None) -> None:
         self._store(where, s2=s2, df=df)
@@ -60,19 +64,20 @@ class SampleVariance(Observation):
         """log s², with 0 in place of −∞."""
         return jnp.log(jnp.where(self.s2 > 0, self.s2, 1))
 
-    def checks(self) -> list[Check]:
-        return [*super().checks(), self._non_negative("s2"), self._non_negative("df")]
+    def _value_checks(self) -> list[Check]:
+        return [self._non_negative("s2"), self._non_negative("df")]
 
-    def without_rounding(self, offset: Array | None) -> Self:
+    def without_rounding(self, offset: Array | None, weights: Array | None) -> Self:
         """Least squares leaves a constant row a tiny variance, far below the others. Make it 0."""
         logs = self.log_s2 - (0 if offset is None else offset)
+        weighting = Weighting(self.used_in_fit, weights)
         # The larger variances set the scale, because the tiny ones may be in the majority.
-        larger = self.used_in_fit & (logs >= average(logs, self.used_in_fit))
-        typical = average(logs, larger)
-        scatter = average(jnp.abs(logs - typical), larger)
+        larger = weighting.only(logs >= weighting.average(logs))
+        typical = larger.average(logs)
+        scatter = larger.average(jnp.abs(logs - typical))
         # Few degrees of freedom, or widely differing units, can give a tiny variance honestly.
         depth = jnp.maximum(jnp.maximum(_ROUNDING_DEPTH, 10 * scatter), 25 / self.df)
-        tiny = (logs < typical - depth) & (jnp.sum(larger) >= 3)
+        tiny = (logs < typical - depth) & (larger.count(self.dtype) >= 3)
         return self._replace(s2=jnp.where(tiny, 0, self.s2))
 
     def log_density(self, theta: Array) -> Array:
@@ -93,6 +98,12 @@ class SampleVariance(Observation):
     def sample(self, key: Array, theta: Array) -> Array:
         shape = jnp.where(self.observed, self.df, 1) / 2
         return theta * jnp.exp(log_gamma(key, shape))
+
+    def host_threshold(self, value: np.ndarray) -> HostGammaOrBeta:
+        return HostGammaOrBeta(linked(self.domain, value), HUGE, np.asarray(self.df) / 2)
+
+    def host_noise(self, theta: np.ndarray) -> np.ndarray:
+        return 2 / np.asarray(self.df)
 
     def raw_distribution(self) -> Distribution:
         """The chi-square interval."""

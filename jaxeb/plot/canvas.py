@@ -6,15 +6,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from jaxeb.core.status import Status
-from jaxeb.families.conjugate.prior import ConjugatePrior
-from jaxeb.families.mixture.scale import ScaleMixturePrior
 from jaxeb.fitting.printing import counted
 from jaxeb.fitting.result import Fit
 from jaxeb.fitting.verdict import has_prior
 from jaxeb.observations.base import Observation
-from jaxeb.observations.binomial import Binomial
-from jaxeb.observations.poisson import Poisson
-from jaxeb.observations.sample_variance import SampleVariance
 from jaxeb.runtime.arrays import is_traced
 from jaxeb.runtime.sharding import gathered
 
@@ -106,21 +101,14 @@ def raw_estimates(fit: Fit) -> np.ndarray:
 def common_centre(fit: Fit) -> float | None:
     """The value that all the units are pulled towards, if there is one."""
     prior, units = fit.prior, fit._units
-    centred = isinstance(prior, ConjugatePrior | ScaleMixturePrior) and not prior.is_custom
-    if centred and has_prior(fit) and units.covariates is None and units.offset is None:
+    if prior.has_centre and has_prior(fit) and units.covariates is None and units.offset is None:
         return float(prior.given[prior.centre_name])
     return None
 
 
-def quantity(data: Observation) -> str:
-    """What θ is."""
-    kinds = {Poisson: "rate", Binomial: "proportion", SampleVariance: "variance"}
-    return next((name for kind, name in kinds.items() if isinstance(data, kind)), "estimate")
-
-
 def scale_for(data: Observation, values: np.ndarray) -> str:
     """Variances span orders of magnitude. Rates may too, but their zeros matter."""
-    return "log" if isinstance(data, SampleVariance) and np.any(values > 0) else "linear"
+    return "log" if data.is_scale and np.any(values > 0) else "linear"
 
 
 def dots(n: int) -> dict[str, Any]:

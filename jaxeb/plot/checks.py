@@ -6,10 +6,9 @@ import jax
 import numpy as np
 from scipy import special
 
-from jaxeb.diagnostics.predictive import Predictive, linked, unlinked
-from jaxeb.diagnostics.residuals import Residuals
-from jaxeb.distributions.host import HostDistribution, HostMixture, HostTabulated
-from jaxeb.families.mixture.log_spline import LogSplinePrior
+from jaxeb.diagnostics.predictive import Predictive
+from jaxeb.diagnostics.residuals import Residuals, one_per_unit
+from jaxeb.distributions.host import HostDistribution, HostMixture, HostTabulated, linked, unlinked
 from jaxeb.fitting.printing import counted
 from jaxeb.fitting.result import Fit
 from jaxeb.fitting.verdict import has_prior, is_testable, residuals_of, verdict_on
@@ -53,18 +52,20 @@ def prior(fit: Fit, *, bins: int | None = None, ax: "Axes | None" = None) -> "Ax
     if bins is not None and not (isinstance(bins, int | np.integer) and 1 <= bins <= 1000):
         raise ValueError(f"`bins` is {bins!r}: it must be a whole number from 1 to 1,000.")
     raw = canvas.raw_estimates(fit)
-    index = np.flatnonzero(np.isfinite(raw) & np.asarray(fit.data.used_in_fit))
+    units = fit._units.without_rounding()
+    index, zeros = one_per_unit(units), np.sum(units.data.observed & ~units.data.used_in_fit)
+    index = index[np.isfinite(raw[index])]
     ax = canvas.axes(ax)
     scale = canvas.scale_for(fit.data, raw)
-    ax.set(xscale=scale, xlabel=canvas.quantity(fit.data), ylabel="units per bin")
+    ax.set(xscale=scale, xlabel=fit.data.theta_name, ylabel="units per bin")
     if not len(index):
         canvas.remark(ax, "No unit has data")
         return ax
 
     model = Predictive.of(fit._units, fit.prior, index) if has_prior(fit) else None
-    per_unit = None if model is None else model.per_unit
-    values = raw[index] if model is None or per_unit is None else model.data._first / per_unit
-    edges = _edges(fit, np.asarray(values), per_unit, bins, log=scale == "log")
+    count_size = None if model is None else model.count_size
+    values = raw[index] if model is None or count_size is None else model.data._first / count_size
+    edges = _edges(fit, np.asarray(values), count_size, bins, log=scale == "log")
     heights = np.histogram(values, edges)[0]
     entries = [(ax.stairs(heights, edges, fill=True, color="0.85"), "raw estimates")]
     if len(index) <= _MOST_TICKS:
@@ -76,7 +77,7 @@ def prior(fit: Fit, *, bins: int | None = None, ax: "Axes | None" = None) -> "Ax
         ax.plot(values, np.full(len(index), 0.02), "|", zorder=4, **rug)
     top = float(heights.max())
     if model is not None:
-        if not fit.data.is_custom:
+        if fit.data.has_threshold:
             expected = len(index) * _expected_shares(fit, model, edges)
             outline = ax.stairs(expected, edges, baseline=None, color=FITTED, lw=1.3)
             entries.append((outline, "as the prior predicts them"))
@@ -87,13 +88,13 @@ def prior(fit: Fit, *, bins: int | None = None, ax: "Axes | None" = None) -> "Ax
     canvas.legend(ax, entries)
     if model is None:
         canvas.remark(ax, canvas.NO_PRIOR)
-    elif beyond := int(np.sum(~np.isnan(raw)) - heights.sum()):
+    elif beyond := int(len(index) + zeros - heights.sum()):
         canvas.remark(ax, f"Not drawn: {counted(beyond, 'unit')} beyond the axis")
     return ax
 
 
 def _edges(
-    fit: Fit, values: np.ndarray, per_unit: np.ndarray | None, bins: int | None, log: bool
+    fit: Fit, values: np.ndarray, count_size: np.ndarray | None, bins: int | None, log: bool
 ) -> np.ndarray:
     """Even bins over all but the far outliers. Counts on one exposure get whole steps."""
     x = np.log(values) if log else values
@@ -101,10 +102,10 @@ def _edges(
     reach = 0.5 * (high - low) or np.inf
     low, high = max(low - reach, x.min()), min(high + reach, x.max())
     bins = bins or int(np.clip(3 * len(x) ** (1 / 3), 6, 60))
-    if per_unit is not None and np.ptp(per_unit) == 0:
-        first, last = np.round(np.array([low, high]) * per_unit[0])
+    if count_size is not None and np.ptp(count_size) == 0:
+        first, last = np.round(np.array([low, high]) * count_size[0])
         step = max(np.round((last - first) / bins), 1)
-        return (np.arange(first, last + step + 0.5, step) - 0.5) / per_unit[0]
+        return (np.arange(first, last + step + 0.5, step) - 0.5) / count_size[0]
 
     # With few units, the prior reaches well beyond them.
     margin = (high - low) * len(x) ** -0.45 or abs(low) / 2 or 1
@@ -125,7 +126,7 @@ def _expected_shares(fit: Fit, model: Predictive, edges: np.ndarray) -> np.ndarr
     some = model.rows[order[((np.arange(most) + 0.5) * len(order) / most).astype(int)]]
     grid = Predictive.of(fit._units, fit.prior, np.repeat(some, len(edges)))
     limits = np.tile(edges, len(some))
-    limits = limits if grid.per_unit is None else np.floor(limits * grid.per_unit)
+    limits = limits if grid.count_size is None else np.floor(limits * grid.count_size)
     return np.diff(special.ndtr(grid.at_most(limits)).reshape(len(some), -1).mean(axis=0))
 
 
@@ -136,16 +137,8 @@ def _draw_prior(
     law, k, data = model.prior, len(model.rows), model.data
     moved = fit._units.covariates is not None or fit._units.offset is not None
     name, weight, cells, peak = "fitted prior" + ", over all units" * moved, 1.0, _CELLS, 0.0
-    if (
-        isinstance(law, HostMixture)
-        and isinstance(fit.prior, LogSplinePrior)
-        and len(law.points) > 1
-    ):
-        middles = (law.points[1:] + law.points[:-1]) / 2
-        knots = np.r_[law.points[0], middles, law.points[-1]]
-        with np.errstate(divide="ignore"):
-            law = HostTabulated.of(law.shift, knots, np.log(law.weights / np.diff(knots)))
-        cells = min(len(middles) // 2 + 1, _CELLS)
+    if (smoothed := fit.prior.for_drawing(law)) is not law:
+        law, cells = smoothed, min((np.size(law[1]) + 1) // 2, _CELLS)
     elif isinstance(law, HostMixture) and (atoms := _point_masses(law, data)).any():
         if moved:  # each unit has its own point masses, which only bins can show
             cells = len(edges) - 1
@@ -162,7 +155,7 @@ def _draw_prior(
         ends = scale.transform(np.clip(edges[[0, -1]], data.link.lowest, data.link.highest))
         even, step = np.linspace(ends[0], ends[1], cells + 1, retstep=True)
         grid = scale.inverted().transform(even)
-        shares = _prior_shares(law, linked(data, grid), k, 300 if moved else 1, weight)
+        shares = _prior_shares(law, linked(data.domain, grid), k, 300 if moved else 1, weight)
         curve = k * shares * np.ptp(scale.transform(edges[:2])) / step
         line = ax.plot((grid[1:] + grid[:-1]) / 2, curve, color=PRIOR, lw=2)[0]
         entries.append(
@@ -175,7 +168,7 @@ def _draw_prior(
 def _point_masses(law: HostMixture, data: Observation) -> np.ndarray:
     """Which components have no width, as none has at an end of θ's range."""
     return (law.sds == 0) | np.isin(
-        unlinked(data, law.points), [data.link.lowest, data.link.highest]
+        unlinked(data.domain, law.points), [data.link.lowest, data.link.highest]
     )
 
 
@@ -205,7 +198,7 @@ def _draw_stems(
 ) -> float:
     """Point masses, as tall as their numbers of units if that fits. The largest are labelled."""
     points, which = np.unique(points, return_inverse=True)
-    x, weights = unlinked(model.data, points), np.bincount(which, weights)
+    x, weights = unlinked(model.data.domain, points), np.bincount(which, weights)
     heights = weights * min(len(model.rows), 0.8 * _TALLEST * top / weights.max())
     seen = (weights > 1e-3 * weights.max()) & ((x > 0) | (ax.get_xscale() != "log"))
     ax.vlines(x[seen], 0, heights[seen], color=PRIOR, lw=1.5)

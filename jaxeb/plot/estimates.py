@@ -66,7 +66,7 @@ def shrinkage(
     entries = []
     if (centre := canvas.common_centre(fit)) is not None:
         entries.append((ax.axhline(centre, color=PRIOR, ls="--", lw=1), "prior's centre"))
-    what = canvas.quantity(fit.data)
+    what = fit.data.theta_name
     if lines:
         _lines(ax, raw, mean, tags)
         ax.set_ylabel(what)
@@ -140,11 +140,11 @@ def _points(
 
 def _precision_groups(data: Observation, shown: np.ndarray) -> list[tuple[np.ndarray, str, str]]:
     """Up to three groups of units, the noisiest first, each with its shade and its name."""
-    if data.is_custom:
-        name, values = "standard error", rough(data)[1][shown]
+    names: list[str] = [name for name in ("se", "exposure", "trials", "df") if name in vars(data)]
+    if data.has_threshold and names:
+        name, values = names[0], np.asarray(vars(data)[names[0]], float)[shown]
     else:
-        name = next(name for name in ("se", "exposure", "trials", "df") if name in vars(data))
-        values = np.asarray(vars(data)[name], float)[shown]
+        name, values = "standard error", rough(data)[1][shown]
     if not len(values):
         return []
     third = np.searchsorted(np.quantile(values, [1 / 3, 2 / 3]), values)

@@ -62,7 +62,7 @@ def forest(
     order = np.argsort(-shrunken[0], kind="stable") if by_size else np.arange(k)
 
     ax = canvas.axes(ax, (7, 1.3 + 0.27 * (k + len(summaries))) if few else (7, 5.5))
-    ax.set(xscale=canvas.scale_for(fit.data, shrunken[0]), xlabel=canvas.quantity(fit.data))
+    ax.set(xscale=canvas.scale_for(fit.data, shrunken[0]), xlabel=fit.data.theta_name)
     _set_limits(ax, raw, shrunken, list(summaries.values()))
     y = np.arange(k, dtype=float)
     if few:

@@ -4,8 +4,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxeb.core.checks import Check, passes, require
-from jaxeb.numerics.linalg import average
 from jaxeb.numerics.order import sort
+from jaxeb.numerics.weighting import Weighting
 from jaxeb.observations.base import require_kind
 from jaxeb.observations.normal import Normal
 from jaxeb.observations.poisson import Poisson
@@ -53,7 +53,7 @@ def _bare_ratio(data: Poisson) -> Array:
     same, above = jnp.diff(edges, axis=0).astype(counts.dtype)
     ratio = (data.counts + 1) * above / jnp.maximum(same, 1) / data.exposure
     own = jnp.where(jnp.sum(observed) > 3, ratio, data.raw)
-    estimate = jnp.where(observed, own, average(data.raw, observed))
+    estimate = jnp.where(observed, own, Weighting(observed).average(data.raw))
     return jnp.where(valid, estimate, jnp.nan)
 
 

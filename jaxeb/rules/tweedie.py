@@ -9,7 +9,7 @@ from jax import Array
 from jaxeb.core.arrays import ArrayLike, as_float, float_type
 from jaxeb.core.checks import Check, passes, require
 from jaxeb.core.functions import Function
-from jaxeb.numerics.linalg import average
+from jaxeb.numerics.weighting import Weighting
 from jaxeb.observations.base import require_kind
 from jaxeb.observations.normal import Normal
 from jaxeb.rules.lindsey import log_ratio_derivatives, with_two_derivatives
@@ -56,7 +56,7 @@ def _tweedie(data: Normal, log_density: LogDensity) -> Array:
     valid = passes(_normal_checks(data))
     data = data.only(data.observed & valid)
     estimate = data.y + data.se * (data.se * _derivatives(log_density, data.y)[0])
-    estimate = jnp.where(data.observed, estimate, average(estimate, data.observed))
+    estimate = jnp.where(data.observed, estimate, Weighting(data.observed).average(estimate))
     return jnp.where(valid, estimate, jnp.nan)
 
 

@@ -1,1 +1,1 @@
-"""What makes JAX fast: batching, memory layout, threads, sharding and block sizes. No statistics."""
+"""What makes JAX fast: batching, layout, threads, sharding and block sizes. No statistics."""

@@ -12,37 +12,41 @@ from jaxeb.families.conjugate.likelihood import WorkingModel
 from jaxeb.families.conjugate.limits import coefficient_limits, spread_limits
 from jaxeb.families.conjugate.methods import METHODS, Estimate, with_known_spread
 from jaxeb.families.conjugate.prior import ConjugatePrior
-from jaxeb.families.quadrature.learner import learn_by_quadrature
-from jaxeb.model.learner import FittedPrior, Intervals, Options, learn
+from jaxeb.model.learner import FittedPrior, Intervals, Learner, Options
 from jaxeb.model.prior import Prior
 from jaxeb.model.units import Units
 
 
-@learn.register
-def _learn_conjugate(
-    prior: ConjugatePrior, units: Units, method: str, options: Options
-) -> tuple[FittedPrior, Prior, Array]:
-    if units.data.is_custom or prior.is_custom:
-        return learn_by_quadrature(prior, units, method, options)
-    given = prior.spread
-    if given is not None:
-        prior = prior._replace(**{prior.spread_name: jnp.where(given < jnp.inf, given, 1)})
-    likelihood = prior.likelihood(units)
-    model = likelihood.model
+class ConjugateLearner(Learner):
+    """Hands the prior's `Likelihood` to one of the methods."""
 
-    if prior.spread is None:
-        estimate = METHODS[method](likelihood, options)
-        status, pooled = estimate.status, estimate.status != Status.TOO_FEW_UNITS
-        spread = jnp.where(pooled, model.user_spread(estimate.peak.spread), jnp.inf)
-    else:
-        pooled, spread = (likelihood.residual_df >= 0) & (given < jnp.inf), given  # type: ignore[assignment, operator]
-        estimate = with_known_spread(
-            likelihood, prior.spread / model.scale / model.scale, method, pooled
+    def searches(self, prior: ConjugatePrior, units: Units, method: str) -> bool:
+        return prior.given_spread is None and method not in ("pm", "dl", "moments")
+
+    def learn(
+        self, prior: ConjugatePrior, units: Units, method: str, options: Options
+    ) -> tuple[FittedPrior, Prior, Array]:
+        given = prior.given_spread
+        if given is not None:
+            prior = prior._replace(**{prior.spread_name: jnp.where(given < jnp.inf, given, 1)})
+        likelihood = prior.likelihood(units)
+        model = likelihood.model
+
+        if prior.given_spread is None:
+            estimate = METHODS[method](likelihood, options)
+            status, pooled = estimate.status, estimate.status != Status.TOO_FEW_UNITS
+            spread = jnp.where(pooled, model.user_spread(estimate.peak.spread), jnp.inf)
+        else:
+            pooled, spread = (likelihood.residual_df >= 0) & (given < jnp.inf), given  # type: ignore[assignment, operator]
+            estimate = with_known_spread(
+                likelihood, prior.given_spread / model.scale / model.scale, method, pooled
+            )
+            status = estimate.status
+
+        filled = prior.filled(model, estimate.peak.coef, units)._replace(
+            **{prior.spread_name: spread}
         )
-        status = estimate.status
-
-    filled = prior.filled(model, estimate.peak.coef, units)._replace(**{prior.spread_name: spread})
-    return FittedConjugate(pooled, prior, model, estimate), filled, status
+        return FittedConjugate(pooled, prior, model, estimate), filled, status
 
 
 class FittedConjugate(FittedPrior):
@@ -51,6 +55,10 @@ class FittedConjugate(FittedPrior):
     prior: ConjugatePrior
     model: WorkingModel
     estimate: Estimate
+
+    @property
+    def requested(self) -> Prior:
+        return self.prior
 
     def centre(self, units: Units) -> Array:
         return jnp.broadcast_to(self.model.centre(units, self.estimate.peak), units.data.shape)
@@ -78,7 +86,7 @@ class FittedConjugate(FittedPrior):
         intervals = {
             name: (x, columns[1][name], columns[2][name]) for name, x in columns[0].items()
         }
-        if self.prior.spread is None:
+        if self.prior.given_spread is None:
             spreads = (peak.spread, *spread_limits(likelihood, self.estimate, tail))
             estimate, lower, upper = (
                 jnp.where(self.pooled, model.user_spread(spread), otherwise)

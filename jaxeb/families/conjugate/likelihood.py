@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import ClassVar, Self, TypeAlias
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jaxeb.core.pytree import Pytree
 from jaxeb.distributions.base import Component, Distribution
@@ -18,7 +18,7 @@ from jaxeb.model.predictor import Design
 from jaxeb.model.units import Units
 from jaxeb.numerics.cubature import Cubature
 from jaxeb.numerics.linalg import matmul
-from jaxeb.numerics.special import reciprocal
+from jaxeb.numerics.weighting import Weighting
 
 
 class Points(Pytree):
@@ -142,6 +142,7 @@ class Likelihood(Pytree):
     floor: Array
     ceiling: Array
     widest: Array
+    weighting: Weighting
 
     has_pivot: ClassVar[bool] = True
     """Whether `pearson` is exactly chi-square at the true spread."""
@@ -227,18 +228,3 @@ class Likelihood(Pytree):
     def moment_node(self, spread: Array | None) -> Node:
         """The family's closed-form estimates: of the spread too, unless it is given."""
         raise NotImplementedError
-
-
-def log_reference_ratio(noise: Array, spread: Array, used: Array, tapered: bool) -> Array:
-    """log √Σ(noiseᵢ + spread)⁻², less the log of a default: flat, or else (1 + spread)⁻²."""
-    least = jnp.min(jnp.where(used, noise, jnp.inf))
-    least = jnp.where(least < jnp.inf, least, 1)
-    unit = lax.stop_gradient(spread + least)
-    weights = reciprocal((noise + spread) * (1 / unit))
-    total = jnp.sum(jnp.where(used, weights * weights, 0))
-    density = 0.5 * jnp.log(total + 1e-30) - jnp.log(unit)
-    if not tapered:
-        return density
-    # Skewed priors need more weight on large spreads: this power makes four units cover. Few
-    # events can't rule out a huge spread, so the taper stays, further out the more there are.
-    return density + 2.75 * jnp.log1p(spread) - 1.75 * jnp.log1p(spread * least)

@@ -10,13 +10,16 @@ from jaxeb.core.arrays import ArrayLike
 from jaxeb.distributions.gamma_beta import LogGammaOrLogitBeta
 from jaxeb.distributions.links import LOGIT
 from jaxeb.families.linked.pair import Pair
-from jaxeb.families.linked.prior import LinkedPrior
-from jaxeb.numerics.linalg import average
+from jaxeb.families.linked.prior import LinkedPrior, PairLearner, declared_centre
+from jaxeb.model.fields import SPREAD, declared
+from jaxeb.model.learner import register
 from jaxeb.numerics.stirling import negative_binomial_kernel, poisson_constant, rising_derivatives
+from jaxeb.numerics.weighting import Weighting
 from jaxeb.observations.base import Observation
 from jaxeb.observations.binomial import Binomial
 
 
+@jax.jit  # the residual check calls it directly
 def _shares(logit: Array) -> tuple[Array, Array]:
     """p and 1 − p, kept clear of 0."""
     limit = -2 * jnp.log(jnp.finfo(logit.dtype).eps)
@@ -37,20 +40,14 @@ class BinomialBeta(Pair):
     logit: Array
     typical_logit: Array
 
-    bounded = True
-    change_needs_spread = False
+    bounded: ClassVar[bool] = True
 
     @classmethod
-    def of(cls, data: Binomial, centre: Array) -> Self:
+    def of(cls, data: Binomial, centre: Array, weighting: Weighting) -> Self:
         successes, failures = (
             jnp.where(data.observed, x, 0) for x in (data.successes, data.failures)
         )
-        return cls(successes, failures, centre, average(centre, data.observed))
-
-    @staticmethod
-    def prior_shapes(centre: Array, spread: Array) -> LogGammaOrLogitBeta:
-        p, q = _shares(centre)
-        return LogGammaOrLogitBeta(centre, p / spread, q / spread)
+        return cls(successes, failures, centre, weighting.average(centre))
 
     @property
     def _trials(self) -> Array:
@@ -95,12 +92,13 @@ class BinomialBeta(Pair):
         p, q = _shares(self.typical_logit + jnp.mean(shift))
         return jnp.minimum(1 / jnp.max(self._trials, initial=1), p * q / 20)
 
-    def extreme(self) -> Array:
-        successes, failures = jnp.sum(self.successes), jnp.sum(self.failures)
-        return jnp.where(successes > 0, failures == 0, -1).astype(successes.dtype)
+    def extreme(self, weighting: Weighting) -> Array:
+        return jnp.where(
+            weighting.total(self.successes) > 0, weighting.total(self.failures) == 0, -1
+        )
 
-    def tail_power(self, coefficients: int) -> Array:
-        return -jnp.sum(jnp.minimum(self.successes, self.failures) > 0, dtype=self._trials.dtype)
+    def is_interior(self) -> Array:
+        return jnp.minimum(self.successes, self.failures) > 0
 
     def log_spread_prior(self, typical: Array, spread: Array) -> Array:
         """(1 + ψ)⁻² on ψ = 1/a + 1/b, the gamma prior's dispersion when events are rare."""
@@ -150,13 +148,12 @@ class BetaPrior(LinkedPrior):
         [0.25 0.75]
     """
 
-    mean: Array | None
-    dispersion: Array | None
-    coef: Array | None
+    mean: Array | None = declared_centre("probability")
+    dispersion: Array | None = declared(SPREAD, domain="positive")
+    coef: Array | None = declared(ndim=1)
 
     observation: ClassVar[type[Observation]] = Binomial
     domain: ClassVar[str] = "probability"
-    pair: ClassVar[type[Pair]] = BinomialBeta
 
     def __init__(
         self,
@@ -166,3 +163,11 @@ class BetaPrior(LinkedPrior):
         coef: ArrayLike | None = None,
     ) -> None:
         self._store(mean=mean, dispersion=dispersion, coef=coef)
+
+    @staticmethod
+    def shapes(centre: Array, spread: Array) -> LogGammaOrLogitBeta:
+        p, q = _shares(centre)
+        return LogGammaOrLogitBeta(centre, p / spread, q / spread)
+
+
+register(Binomial, BetaPrior, PairLearner(BinomialBeta))

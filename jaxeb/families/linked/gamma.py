@@ -10,10 +10,12 @@ from jaxeb.core.arrays import ArrayLike
 from jaxeb.distributions.gamma_beta import LogGammaOrLogitBeta
 from jaxeb.distributions.links import LOG
 from jaxeb.families.linked.pair import Pair, moderate_exp
-from jaxeb.families.linked.prior import LinkedPrior
-from jaxeb.numerics.linalg import average
+from jaxeb.families.linked.prior import LinkedPrior, PairLearner, declared_centre
+from jaxeb.model.fields import SPREAD, declared
+from jaxeb.model.learner import register
 from jaxeb.numerics.special import expm1, log1p
 from jaxeb.numerics.stirling import negative_binomial_kernel, poisson_constant
+from jaxeb.numerics.weighting import Weighting
 from jaxeb.observations.base import Observation
 from jaxeb.observations.poisson import Poisson
 
@@ -31,16 +33,14 @@ class PoissonGamma(Pair):
     rate: Array
     typical_count: Array
 
+    change_needs_spread: ClassVar[bool] = True
+
     @classmethod
-    def of(cls, data: Poisson, centre: Array) -> Self:
+    def of(cls, data: Poisson, centre: Array, weighting: Weighting) -> Self:
         observed, rate = data.observed, LOG.inverse(centre)
-        typical = average(data.exposure, observed) * LOG.inverse(average(centre, observed))
+        typical = weighting.average(data.exposure) * LOG.inverse(weighting.average(centre))
         counts, expected = (jnp.where(observed, x, 0) for x in (data.counts, data.exposure * rate))
         return cls(counts, expected, rate, typical)
-
-    @staticmethod
-    def prior_shapes(centre: Array, spread: Array) -> LogGammaOrLogitBeta:
-        return LogGammaOrLogitBeta(centre, 1 / spread)
 
     def _mean(self, shift: Array) -> Array:
         return self.expected * moderate_exp(shift)
@@ -69,23 +69,17 @@ class PoissonGamma(Pair):
         weight = mean * on_prior * ((1 + self.counts * spread) * on_prior)
         return (self.counts - mean) * on_prior, weight
 
-    def link_variance(self, shift: Array, spread: Array) -> Array:
-        return jnp.broadcast_to(spread, shift.shape)
-
     def link_noise(self, shift: Array) -> Array:
         return 1 / (1 + self._mean(shift))
 
     def finest_spread(self, shift: Array) -> Array:
         return 1 / jnp.max(self._mean(shift), initial=1)
 
-    def extreme(self) -> Array:
-        return jnp.where(jnp.sum(self.counts) > 0, 0, -1).astype(self.counts.dtype)
+    def extreme(self, weighting: Weighting) -> Array:
+        return jnp.where(weighting.total(self.counts) > 0, 0, -1)
 
-    def tail_power(self, coefficients: int) -> Array:
-        return -jnp.sum(self.counts > 0, dtype=self.counts.dtype)
-
-    def log_spread_prior(self, typical: Array, spread: Array) -> Array:
-        return -2 * jnp.log1p(spread)
+    def is_interior(self) -> Array:
+        return self.counts > 0
 
     def log_centre_prior(self, typical: Array) -> Array:
         log_count = typical + jnp.log(jnp.where(self.typical_count > 0, self.typical_count, 1))
@@ -122,13 +116,12 @@ class GammaPrior(LinkedPrior):
         [0.5 3. ]
     """
 
-    mean: Array | None
-    dispersion: Array | None
-    coef: Array | None
+    mean: Array | None = declared_centre("positive")
+    dispersion: Array | None = declared(SPREAD, domain="positive")
+    coef: Array | None = declared(ndim=1)
 
     observation: ClassVar[type[Observation]] = Poisson
     domain: ClassVar[str] = "positive"
-    pair: ClassVar[type[Pair]] = PoissonGamma
 
     def __init__(
         self,
@@ -138,3 +131,10 @@ class GammaPrior(LinkedPrior):
         coef: ArrayLike | None = None,
     ) -> None:
         self._store(mean=mean, dispersion=dispersion, coef=coef)
+
+    @staticmethod
+    def shapes(centre: Array, spread: Array) -> LogGammaOrLogitBeta:
+        return LogGammaOrLogitBeta(centre, 1 / spread)
+
+
+register(Poisson, GammaPrior, PairLearner(PoissonGamma))

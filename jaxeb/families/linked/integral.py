@@ -11,8 +11,9 @@ from jax import Array, lax
 from jaxeb.families.conjugate.likelihood import Node, Points
 from jaxeb.families.linked.pair import Pair
 from jaxeb.numerics.cubature import MOST_LATTICE_AXES, Cubature, cubature
-from jaxeb.numerics.linalg import average, matmul, projections, squared_norms
+from jaxeb.numerics.linalg import matmul, projections, squared_norms
 from jaxeb.numerics.profiles import natural_axes
+from jaxeb.numerics.weighting import Weighting
 from jaxeb.runtime.loops import map_first, remembered
 
 
@@ -24,8 +25,7 @@ class CoefficientPosterior(Protocol):
     @property
     def columns(self) -> Array: ...
     @property
-    def observed(self) -> Array: ...
-    def total(self, terms: Array) -> Array: ...
+    def weighting(self) -> Weighting: ...
     def log_prior(self, coef: Array, spread: Array) -> Array: ...
 
 
@@ -67,7 +67,7 @@ def _log_density(
     else:
         terms = pair.log_marginal_change(shift, move, spread)
     coef = node.coef + matmul(node.coef_root.T, point)
-    return likelihood.total(terms) + likelihood.log_prior(coef, node.spread)
+    return likelihood.weighting.total(terms) + likelihood.log_prior(coef, node.spread)
 
 
 def _rule(
@@ -75,10 +75,10 @@ def _rule(
 ) -> Cubature:
     """The cheapest rule that is accurate enough. The thresholds were tuned against dense grids."""
     effects = matmul(node.coef_root, likelihood.columns)
-    sd = jnp.sqrt(average(effects**2, likelihood.observed) + 1e-30)
+    sd = jnp.sqrt(likelihood.weighting.average(effects**2) + 1e-30)
     largest = jnp.max(jnp.abs(effects), axis=-1) + 1e-15
     variances = jnp.minimum(likelihood.pair.link_variance(shift, node.spread), 1e6)
-    width = jnp.sqrt(average(variances, likelihood.observed) + 1e-30)
+    width = jnp.sqrt(likelihood.weighting.average(variances) + 1e-30)
     effort, odds, fine = jnp.full_like(width, 3), jnp.ones_like(width), log_odds is None
     if log_odds is not None:
         # The skewness is about the size of the effects. It counts double where the prior is too
@@ -105,10 +105,12 @@ def _lines(
     weights = lambda shift: pair.derivatives(shift, spread)[1]
     rising = jax.jvp(weights, (shift,), (jnp.ones_like(shift),))[1]
     others = squared_norms(effects) - effects**2
-    tilts = -0.5 * projections(effects * others / (1 + others / 4), rising, likelihood.observed)
+    tilts = -0.5 * likelihood.weighting.total(effects * others / (1 + others / 4) * rising)
 
     def along(distance: Array, effect: Array, axis: Array) -> Array:
         terms = pair.log_marginal_change(shift, distance * effect, spread)
-        return likelihood.total(terms) + likelihood.log_prior(node.coef + distance * axis, spread)
+        return likelihood.weighting.total(terms) + likelihood.log_prior(
+            node.coef + distance * axis, spread
+        )
 
     return lambda x: jax.vmap(along)(x, effects, node.coef_root) + tilts * x

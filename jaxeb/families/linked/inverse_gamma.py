@@ -7,18 +7,20 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxeb.core.arrays import ArrayLike
-from jaxeb.core.checks import Check
 from jaxeb.distributions.gamma_beta import LogGammaOrLogitBeta
 from jaxeb.distributions.links import LOG
 from jaxeb.families.conjugate.likelihood import Node
 from jaxeb.families.linked.gamma import PoissonGamma
 from jaxeb.families.linked.likelihood import LinkedLikelihood
 from jaxeb.families.linked.pair import Pair
-from jaxeb.families.linked.prior import LinkedPrior
+from jaxeb.families.linked.prior import LinkedPrior, PairLearner
+from jaxeb.model.fields import POSITIVE, SPREAD, declared
+from jaxeb.model.learner import register
 from jaxeb.numerics.implicit import implicit_root
-from jaxeb.numerics.linalg import average, matmul
+from jaxeb.numerics.linalg import matmul
 from jaxeb.numerics.roots import find_root
 from jaxeb.numerics.stirling import log_gamma_mean, log_gamma_variance, poisson_constant
+from jaxeb.numerics.weighting import Weighting
 from jaxeb.observations.base import Observation
 from jaxeb.observations.sample_variance import SampleVariance
 
@@ -31,17 +33,17 @@ class VarianceInverseGamma(Pair):
 
     precision: PoissonGamma
 
-    hyperprior_power = 1
-    slope_sd = jnp.inf
+    methods: ClassVar[tuple[str, ...]] = ("bayes", "ml", "moments")
+    change_needs_spread: ClassVar[bool] = True
+    hyperprior_power: ClassVar[int] = 1
+    slope_sd: ClassVar[float] = jnp.inf
+    # A tiny s² allows a huge precision, whose variance then comes from very unlikely spreads.
+    influence: ClassVar[float] = 4.0
 
     @classmethod
-    def of(cls, data: SampleVariance, centre: Array) -> Self:
+    def of(cls, data: SampleVariance, centre: Array, weighting: Weighting) -> Self:
         half, rate = jnp.where(data.observed, data.df / 2, 0), LOG.inverse(-centre)
         return cls(PoissonGamma(half, half * (data.s2 * rate), rate, jnp.ones((), half.dtype)))
-
-    @staticmethod
-    def prior_shapes(centre: Array, spread: Array) -> LogGammaOrLogitBeta:
-        return LogGammaOrLogitBeta(centre, 0.5 / spread, sign=-1)
 
     @property
     def _observed(self) -> Array:
@@ -69,18 +71,12 @@ class VarianceInverseGamma(Pair):
     def finest_spread(self, shift: Array) -> Array:
         return self.precision.finest_spread(-shift) / 2
 
-    def extreme(self) -> Array:
-        return jnp.zeros((), self.precision.counts.dtype)
-
-    def tail_power(self, coefficients: int) -> Array:
-        return coefficients - jnp.sum(self._observed, dtype=self.precision.counts.dtype)
+    def tail_power(self, weighting: Weighting, coefficients: int) -> Array:
+        return coefficients + super().tail_power(weighting, coefficients)
 
     def log_spread_prior(self, typical: Array, spread: Array) -> Array:
         """Flat on the variance of log θ."""
         return jnp.log(jax.grad(log_gamma_variance)(2 * spread))
-
-    def log_centre_prior(self, typical: Array) -> Array:
-        return jnp.zeros_like(typical)
 
     def moments(self, shift: Array, spread: Array, anchor: Array) -> tuple[Array, Array]:
         return self.precision.moments(-shift, 2 * spread, anchor)
@@ -98,31 +94,28 @@ class VarianceInverseGamma(Pair):
     def shrinkage(self, shift: Array, spread: Array) -> Array:
         return 1 / (1 + self.precision.counts * 2 * spread)
 
-
-class VarianceLikelihood(LinkedLikelihood):
-    """Variances also have Smyth's (2004) estimates, from the moments of their logarithms."""
-
-    pair: VarianceInverseGamma
-
-    # A tiny s² allows a huge precision, whose variance then comes from very unlikely spreads.
-    influence: ClassVar[float] = 4.0
-
-    def moment_node(self, spread: Array | None) -> Node:
-        observed, design, df = self.observed, self.model.design, self.residual_df
-        inverse = 1 / jnp.where(observed, self.pair.precision.counts, 1)
-        ratios = jnp.where(observed, self.pair.precision.expected * inverse, 1)
+    def moment_node(self, likelihood: LinkedLikelihood, spread: Array | None) -> Node:
+        """Smyth's (2004) estimates, from the moments of the variances' logarithms."""
+        weighting, design, df = (
+            likelihood.weighting,
+            likelihood.model.design,
+            likelihood.residual_df,
+        )
+        observed = weighting.used
+        inverse = 1 / jnp.where(observed, self.precision.counts, 1)
+        ratios = jnp.where(observed, self.precision.expected * inverse, 1)
         logs = jnp.log(ratios) - log_gamma_mean(inverse)
-        coef, root = self.least_squares(logs, observed.astype(logs.dtype))
-        residuals = logs - matmul(self.columns.T, coef)
+        coef, root = likelihood.least_squares(logs, observed.astype(logs.dtype))
+        residuals = logs - matmul(likelihood.columns.T, coef)
         if design.intercept is not None:  # the logarithms' mean is not the given centre
-            residuals, df = residuals - average(residuals, observed), df - 1
-        variance = self.total(residuals**2) / jnp.maximum(df, 1)
+            residuals, df = residuals - weighting.average(residuals), df - 1
+        variance = weighting.total(residuals**2) / jnp.maximum(df, 1)
         if spread is None:
-            spread = _matched_spread(variance - average(log_gamma_variance(inverse), observed))
+            spread = _matched_spread(variance - weighting.average(log_gamma_variance(inverse)))
         if design.intercept is None:
-            coef += log_gamma_mean(2 * spread) * self.unit_intercept()
+            coef += log_gamma_mean(2 * spread) * likelihood.unit_intercept()
         if design.basis is None and len(coef):
-            pooled = jnp.log(jnp.maximum(average(ratios, observed), 1e-30))
+            pooled = jnp.log(jnp.maximum(weighting.average(ratios), 1e-30))
             coef = jnp.where(spread > 0, coef, pooled)
         return Node(spread, coef, root * jnp.sqrt(variance + 1e-30))
 
@@ -159,14 +152,12 @@ class InverseGammaPrior(LinkedPrior):
         [0.5 3. ]
     """
 
-    scale: Array | None
-    dispersion: Array | None
-    coef: Array | None
+    scale: Array | None = declared(POSITIVE, domain="positive")
+    dispersion: Array | None = declared(SPREAD, domain="positive")
+    coef: Array | None = declared(ndim=1)
 
     observation: ClassVar[type[Observation]] = SampleVariance
     domain: ClassVar[str] = "positive"
-    pair: ClassVar[type[Pair]] = VarianceInverseGamma
-    marginal: ClassVar[type[LinkedLikelihood]] = VarianceLikelihood
     centre_name: ClassVar[str] = "scale"
     methods: ClassVar[tuple[str, ...]] = ("bayes", "ml", "moments")
 
@@ -179,10 +170,9 @@ class InverseGammaPrior(LinkedPrior):
     ) -> None:
         self._store(scale=scale, dispersion=dispersion, coef=coef)
 
-    def checks(self) -> list[Check]:
-        if self.scale is None:
-            return super().checks()
-        return [
-            Check("scale", self.scale > 0, "it must be positive.", self.scale),
-            *super().checks(),
-        ]
+    @staticmethod
+    def shapes(centre: Array, spread: Array) -> LogGammaOrLogitBeta:
+        return LogGammaOrLogitBeta(centre, 0.5 / spread, sign=-1)
+
+
+register(SampleVariance, InverseGammaPrior, PairLearner(VarianceInverseGamma))

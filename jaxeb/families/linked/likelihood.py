@@ -9,11 +9,11 @@ from jax import Array, lax
 
 from jaxeb.core.pytree import static
 from jaxeb.distributions.links import FAR
-from jaxeb.families.conjugate.likelihood import Likelihood, Node, WorkingModel, log_reference_ratio
+from jaxeb.families.conjugate.likelihood import Likelihood, Node, WorkingModel
 from jaxeb.families.linked.integral import integrate
 from jaxeb.families.linked.pair import Pair
+from jaxeb.model.hyperpriors import log_reference_ratio
 from jaxeb.numerics.linalg import (
-    average,
     diagonal,
     inverse_cholesky,
     log_diagonal,
@@ -22,10 +22,10 @@ from jaxeb.numerics.linalg import (
     solve,
     weighted_gram,
 )
-from jaxeb.runtime.loops import batch_max, remembered, select
+from jaxeb.numerics.optimise import Survey, minimise, stateless
+from jaxeb.numerics.weighting import Weighting
+from jaxeb.runtime.loops import batch_max, select
 from jaxeb.runtime.promotion import promoting
-
-_MAX_STEPS = 100
 
 
 class LinkedLikelihood(Likelihood):
@@ -43,7 +43,6 @@ class LinkedLikelihood(Likelihood):
 
     pair: Pair
     columns: Array
-    observed: Array
     mean_row: Array
     slope_precision: Array
     start: Array
@@ -54,44 +53,41 @@ class LinkedLikelihood(Likelihood):
     longest_step: ClassVar[float] = 0.55
     nodes_needed: ClassVar[int] = 52
 
-    influence: ClassVar[float] = 0.0
-    """The power of a large spread by which a node can count for more than its weight."""
-
     @classmethod
     def of(
         cls,
         model: WorkingModel,
         pair: Pair,
         columns: Array,
-        observed: Array,
+        weighting: Weighting,
         rough: tuple[Array, Array],
     ) -> Self:
         """`rough` holds approximate shifts and their weights."""
+        observed = weighting.used
         chex.assert_equal_shape([observed, *rough])
         columns = jnp.where(observed, columns, 0) if model.design.basis is not None else columns
-        count = jnp.sum(observed, dtype=columns.dtype)
-        mean_row = average(columns, observed)
+        count = weighting.count(columns.dtype)
+        mean_row = weighting.average(columns)
         centred = jnp.where(
             observed, columns - mean_row[:, None] * (model.design.intercept is None), 0
         )
         precision = (
-            weighted_gram(centred, observed / jnp.maximum(count, 1), observed) / pair.slope_sd**2
+            weighted_gram(centred, weighting.counts(count.dtype) / jnp.maximum(count, 1), observed)
+            / pair.slope_sd**2
         )
         one = jnp.ones_like(count)
+        bounds = one, 2 * one, one
         draft = cls(
             model,
             count - len(columns),
-            one,
-            2 * one,
-            one,
+            *bounds,
+            weighting,
             pair,
             columns,
-            observed,
             mean_row,
             precision,
             mean_row,
         )
-
         constant = lax.stop_gradient(draft)
         start, _ = constant.least_squares(*rough)
         start = _newton(constant._replace(start=start), 0.1 * one, True)
@@ -103,7 +99,7 @@ class LinkedLikelihood(Likelihood):
 
     @property
     def tail_power(self) -> Array:
-        power = self.pair.tail_power(len(self.columns))
+        power = self.pair.tail_power(self.weighting, len(self.columns)).astype(self.floor.dtype)
         return power + self.pair.hyperprior_power if self.own_hyperprior else power
 
     @property
@@ -143,20 +139,25 @@ class LinkedLikelihood(Likelihood):
     def log_reference_ratio(self, node: Node) -> Array:
         shift = matmul(self.columns.T, node.coef)
         noise = self.pair.link_noise(shift)
-        spread = average(self.pair.link_variance(shift, node.spread), self.observed)
-        return log_reference_ratio(noise, spread, self.observed, self.pair.hyperprior_power < 0)
+        spread = self.weighting.average(self.pair.link_variance(shift, node.spread))
+        return log_reference_ratio(noise, spread, self.weighting, self.pair.hyperprior_power < 0)
 
-    def total(self, terms: Array) -> Array:
-        """A sum over the observed units. XLA's CPU code is also faster for the `where`."""
-        return jnp.sum(jnp.where(self.observed, terms, 0))
+    def moment_node(self, spread: Array | None) -> Node:
+        return self.pair.moment_node(self, spread)
+
+    def _projections(self, terms: Array) -> Array:
+        return projections(self.columns, self.weighting.repeated(terms), self.weighting.used)
 
     def least_squares(self, shifts: Array, weights: Array) -> tuple[Array, Array]:
         """The coefficients that come nearest these shifts, and their `Node.coef_root`."""
         root = self._root(weights, 0)
-        return solve(root, projections(self.columns, weights * shifts, self.observed)), root
+        return solve(root, self._projections(weights * shifts)), root
 
     def _root(self, weights: Array, extra: Array | int) -> Array:
-        matrix = weighted_gram(self.columns, weights, self.observed) + extra
+        matrix = (
+            weighted_gram(self.columns, self.weighting.repeated(weights), self.weighting.used)
+            + extra
+        )
         ridge = jnp.where(self.residual_df < 0, 1, 1e-12).astype(matrix.dtype)
         # A level of a factor with no events has its maximum at infinity, where this is singular.
         ridge += (
@@ -172,7 +173,7 @@ class LinkedLikelihood(Likelihood):
     ) -> tuple[Array, Array, Array]:
         """The gradient in the coefficients; the units' weights; and the prior's curvature."""
         scores, weights = self.pair.derivatives(matmul(self.columns.T, coef), spread)
-        gradient = projections(self.columns, scores, self.observed)
+        gradient = self._projections(scores)
         if not restricted:
             return gradient, weights, jnp.zeros_like(self.slope_precision)
         slope, bend = jax.value_and_grad(jax.grad(self._log_prior_of_typical))(
@@ -193,7 +194,7 @@ class LinkedLikelihood(Likelihood):
     def _fit(self, spread: Array, restricted: bool) -> Node:
         coef = _mode(self, spread, restricted)
         root = self._system(coef, spread, restricted)[1]
-        height = self.total(self.pair.log_marginal(matmul(self.columns.T, coef), spread))
+        height = self.weighting.total(self.pair.log_marginal(matmul(self.columns.T, coef), spread))
         if restricted:
             height += self.log_prior(coef, spread) + log_diagonal(root)
         return Node(spread, coef, root, height=height)
@@ -201,7 +202,8 @@ class LinkedLikelihood(Likelihood):
     @property
     def _extreme(self) -> Array:
         """With no events at all, the maximum is at the end of the link's scale, at any spread."""
-        return self.pair.extreme() * (self.model.design.intercept is None)
+        end = jnp.asarray(self.pair.extreme(self.weighting), self.floor.dtype)
+        return end * (self.model.design.intercept is None)
 
     def value(self, spread: Array, restricted: bool) -> Array:
         height = self._fit(spread, restricted).height
@@ -213,7 +215,7 @@ class LinkedLikelihood(Likelihood):
             return jax.jvp(lambda x: self.value(x, True), (spread,), (per,))[1]
         shift = matmul(self.columns.T, _mode(self, spread, False))
         slopes = jax.jvp(lambda x: self.pair.log_marginal(shift, x), (spread,), (per,))[1]
-        return jnp.where(self._extreme == 0, self.total(slopes), 0)
+        return jnp.where(self._extreme == 0, self.weighting.total(slopes), 0)
 
     def node(self, spread: Array, restricted: bool) -> Node:
         node = self._fit(spread, restricted)
@@ -224,7 +226,7 @@ class LinkedLikelihood(Likelihood):
 
     def unit_intercept(self) -> Array:
         """The coefficients that shift every unit by 1."""
-        ones = self.observed.astype(self.columns.dtype)
+        ones = self.weighting.used.astype(self.columns.dtype)
         return lax.stop_gradient(self.least_squares(ones, ones)[0])
 
     def integrated(self, spread: Array, peak: tuple[Node, Array] | None) -> tuple[Node, Array]:
@@ -236,17 +238,16 @@ class LinkedLikelihood(Likelihood):
         log_odds = None
         if peak is not None:
             growth = jnp.log(jnp.maximum(spread / peak[0].spread, 1))
-            log_odds = gain + peak[1] + self.influence * growth
+            log_odds = gain + peak[1] + self.pair.influence * growth
         node, correction = integrate(self, node, log_odds)
         return node, gain + correction
 
 
 def _newton(likelihood: LinkedLikelihood, spread: Array, restricted: bool) -> Array:
-    """The coefficients' maximum. Steps are damped as suits a log or logit link."""
+    """The coefficients' maximum."""
     eps = jnp.finfo(spread.dtype).eps
 
-    def improve(state: tuple[Array, Array, int]) -> tuple[Array, Array, int]:
-        coef, _, count = state
+    def survey(coef: Array) -> Survey[Array]:
         gradient, weights, extra = likelihood._derivatives(coef, spread, restricted)
         root = likelihood._root(weights, extra)
         if likelihood.pair.bounded:  # such a likelihood need not be concave
@@ -260,16 +261,19 @@ def _newton(likelihood: LinkedLikelihood, spread: Array, restricted: bool) -> Ar
         moves = matmul(likelihood.columns.T, step)
         longest = jnp.max(jnp.where(moves > 0, moves, -moves))  # XLA is slow with `abs` here
         promised = jnp.sum(gradient * step)
-        damping = jnp.where(longest > 0.5, (0.5 + 0.5 * jnp.log(2 * longest)) / longest, 1)
         close = (longest**2 < eps**0.6) & (
             (longest**2 * promised < eps**0.6) | (longest < eps**0.75)
         )
-        return coef + damping * step, close | ~(promised > eps**1.2), count + 1
+        done, hints = close | ~(promised > eps**1.2), {"newton": step, "longest": longest}
+        return Survey(coef, -gradient, None, hints, lambda moved, *_: (moved, done))
 
-    if not len(likelihood.columns):
-        return likelihood.start
-    state = (likelihood.start, jnp.array(False), 0)
-    return remembered(lax.while_loop(lambda s: ~s[1] & (s[2] < _MAX_STEPS), improve, state)[0])
+    start = likelihood.start
+    return minimise(survey, start, start, stateless(_damped)) if len(start) else start
+
+
+def _damped(coef: Array, newton: Array, longest: Array) -> Array:
+    """Newton's step, shortened as suits a log or logit link if it moves a unit by `longest`."""
+    return jnp.where(longest > 0.5, (0.5 + 0.5 * jnp.log(2 * longest)) / longest, 1) * newton
 
 
 _mode = jax.custom_jvp(_newton, nondiff_argnums=(2,))

@@ -1,34 +1,33 @@
 """What the gamma, beta and inverse gamma priors share: a centre on a link's scale."""
 
-import dataclasses
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
-from jaxeb.core.checks import Check
 from jaxeb.core.pytree import static
 from jaxeb.distributions.base import Affine, Distribution, Either
 from jaxeb.distributions.gamma_beta import LogGammaOrLogitBeta, Unlinked
+from jaxeb.distributions.host import HUGE, HostDistribution, HostGammaOrBeta, HostMixture, linked
 from jaxeb.distributions.links import LINKS, Link
 from jaxeb.distributions.mixture import Family
 from jaxeb.distributions.normal import Gaussian
-from jaxeb.families.conjugate.likelihood import (
-    Likelihood,
-    Mix,
-    Node,
-    Posteriors,
-    WorkingModel,
-    log_reference_ratio,
-)
+from jaxeb.families.conjugate.learner import ConjugateLearner
+from jaxeb.families.conjugate.likelihood import Likelihood, Mix, Node, Posteriors, WorkingModel
 from jaxeb.families.conjugate.prior import ConjugatePrior
 from jaxeb.families.linked.likelihood import LinkedLikelihood
 from jaxeb.families.linked.pair import Pair
+from jaxeb.model.fields import Values, declared, remembered_by_fit
+from jaxeb.model.hyperpriors import log_reference_ratio
+from jaxeb.model.learner import learner_for
 from jaxeb.model.predictor import Design
 from jaxeb.model.units import Units
 from jaxeb.numerics.linalg import matmul, squared_norms
 from jaxeb.numerics.special import shares
+from jaxeb.numerics.weighting import Weighting
+from jaxeb.observations.base import Observation
 from jaxeb.runtime.loops import select
 
 
@@ -37,33 +36,33 @@ class LinkedPrior(ConjugatePrior):
 
     # With covariates far from 0, such as years, a fitted intercept can lie where θ's own scale
     # underflows or saturates. This is what rounding lost, on the link's scale.
-    _intercept_residual: Array | None = dataclasses.field(default=None, init=False, kw_only=True)
+    _intercept_residual: Array | None = remembered_by_fit()
 
-    pair: ClassVar[type[Pair]]
-    marginal: ClassVar[type[LinkedLikelihood]] = LinkedLikelihood
     spread_name: ClassVar[str] = "dispersion"
     methods: ClassVar[tuple[str, ...]] = ("bayes", "ml")
+    has_centre: ClassVar[bool] = True
 
-    def __init_subclass__(cls) -> None:
-        super().__init_subclass__()
-        cls.field_domains = {cls.centre_name: cls.domain, "dispersion": "positive"}
+    @staticmethod
+    def shapes(centre: Array, spread: Array) -> LogGammaOrLogitBeta:
+        """The prior on the link's scale, around `centre` on that scale."""
+        raise NotImplementedError
 
     @staticmethod
     def simple_hyperprior(spread: Array) -> Array:
         return -2 * jnp.log1p(spread)
 
     @staticmethod
-    def simple_reference_ratio(spread: Array, noise: Array, used: Array) -> Array:
-        return log_reference_ratio(shares(noise, jnp.ones_like(spread))[0], spread, used, True)
+    def simple_reference_ratio(spread: Array, noise: Array, weighting: Weighting) -> Array:
+        return log_reference_ratio(shares(noise, jnp.ones_like(spread))[0], spread, weighting, True)
 
     def design(self) -> Design:
         centre = getattr(self, self.centre_name)
         if centre is None:
-            return Design(None, self.coef)
+            return Design(None, self.given.get("coef"))
         lost = (
             0 if self._intercept_residual is None else lax.stop_gradient(self._intercept_residual)
         )
-        return Design(LINKS[self.domain].clipped(centre) + lost, self.coef)
+        return Design(LINKS[self.domain].clipped(centre) + lost, self.given.get("coef"))
 
     def filled(self, model: WorkingModel, coef: Array, units: Units) -> Self:
         prior = super().filled(model, coef, units)
@@ -74,28 +73,23 @@ class LinkedPrior(ConjugatePrior):
         kept = LINKS[self.domain].clipped(prior.given[self.centre_name])
         return prior._replace(_intercept_residual=model.user_coefficients(coef)[0] - kept)
 
-    def checks(self) -> list[Check]:
-        checks, centre = super().checks(), getattr(self, self.centre_name)
-        if centre is not None:
-            highest = LINKS[self.domain].highest
-            message = f"it must be from 0 to {highest:g}. It is on θ's own scale, not the link's."
-            checks.append(
-                Check(self.centre_name, (centre >= 0) & (centre <= highest), message, centre)
-            )
-        return checks
-
     def likelihood(self, units: Units) -> Likelihood:
-        units = units.for_learning()
-        given, observed = self.design(), units.data.observed
+        given, weighting = self.design(), units.weighting
+        observed = weighting.used
         estimate, se = units.data.normal_approximation()
-        design = Design.of(units, given.intercept, given.coef, jnp.where(observed, se**-2, 0))
+        design = Design.of(
+            units, given.intercept, given.coef, weighting.repeated(jnp.where(observed, se**-2, 0))
+        )
         residuals = jnp.where(observed, estimate - design.known(units), 0)
         weights = jnp.where(observed, 1 / (se**2 + 1), 0)
-        level = jnp.sum(weights * residuals) / jnp.maximum(jnp.sum(weights), 1e-10)
+        level = weighting.total(weights * residuals) / jnp.maximum(weighting.total(weights), 1e-10)
         origin = lax.stop_gradient(level) * (given.intercept is None)
-        model = LinkedModel(design, origin, jnp.ones_like(origin), type(self))
+        family = self._replace(**dict.fromkeys(self.fields()))
+        model = LinkedModel(design, origin, jnp.ones_like(origin), family)
         rough = lax.stop_gradient((residuals - origin, weights))
-        return self.marginal.of(model, model.pair(units), design.columns(units), observed, rough)
+        return LinkedLikelihood.of(
+            model, model.pair(units), design.columns(units), weighting, rough
+        )
 
     def sample(self, key: Array, shape: tuple[int, ...]) -> Array:
         centre, spread = self.given[self.centre_name], self.given["dispersion"]
@@ -105,18 +99,55 @@ class LinkedPrior(ConjugatePrior):
     def _shapes(self, centre: Array) -> LogGammaOrLogitBeta:
         """The distribution of θ on the link's scale, around `centre` on that scale."""
         spread = jnp.maximum(self.given["dispersion"], jnp.finfo(centre.dtype).eps ** 2)
-        return self.pair.prior_shapes(centre, spread)
+        return self.shapes(centre, spread)
 
     def log_density_at(self, z: Array, shift: Array, link: Link) -> Array:
-        if self.is_custom:
-            return super().log_density_at(z, shift, link)
         return self._shapes(self.design().intercept + shift).log_density(z)  # type: ignore[operator]
+
+    def host_distribution(self, data: Observation, shift: np.ndarray) -> HostDistribution:
+        fields = {name: np.asarray(value, float) for name, value in self.given.items()}
+        centre = linked(self.domain, fields[self.centre_name]) + fields.get(
+            "_intercept_residual", 0
+        )
+        if fields["dispersion"] == 0:
+            return HostMixture(shift, centre[None], np.zeros(1), np.ones(1))
+        found = self.shapes(centre + shift, np.maximum(fields["dispersion"], 10 / HUGE))  # type: ignore[arg-type]
+        a, b = (
+            HUGE if x is None else np.maximum(np.asarray(x, float), 1 / HUGE)
+            for x in (found.a, found.b)
+        )
+        return HostGammaOrBeta(centre + shift, *((a, b) if found.sign > 0 else (b, a)))
+
+
+def declared_centre(domain: str) -> Any:
+    """Declare the intercept of a `LinkedPrior`."""
+    highest = LINKS[domain].highest
+    message = (
+        f"it must be from 0 to {highest:g}, and finite. It is on θ's own scale, not the link's."
+    )
+    return declared(
+        Values(lambda x: (x >= 0) & (x <= highest) & (x < jnp.inf), message), domain=domain
+    )
+
+
+class PairLearner(ConjugateLearner):
+    """Learns a `LinkedPrior` through one `Pair`."""
+
+    def __init__(self, pair: type[Pair]) -> None:
+        self.pair = pair
+
+    def methods(self, prior: LinkedPrior) -> tuple[str, ...]:
+        return self.pair.methods
 
 
 class LinkedModel(WorkingModel):
-    """A `LinkedPrior` in one dataset's working coordinates."""
+    """A `LinkedPrior` in one dataset's working coordinates.
 
-    family: type[LinkedPrior] = static()
+    Attributes:
+        family: The prior, with no field given.
+    """
+
+    family: LinkedPrior
 
     @property
     def link(self) -> Link:
@@ -125,7 +156,9 @@ class LinkedModel(WorkingModel):
 
     def pair(self, units: Units) -> Pair:
         """The units' data, beside the centres that working coefficients of 0 give them."""
-        return self.family.pair.of(units.data, self.design.known(units) + self.origin)
+        learner = learner_for(units.data, self.family)
+        assert isinstance(learner, PairLearner)
+        return learner.pair.of(units.data, self.design.known(units) + self.origin, units.weighting)
 
     def _shift(self, units: Units, node: Node) -> Array:
         return matmul(self.design.columns(units).T, node.coef)
@@ -135,8 +168,7 @@ class LinkedModel(WorkingModel):
 
     def log_marginal(self, units: Units, node: Node) -> Array:
         pair = self.pair(units)
-        terms = pair.log_marginal(self._shift(units, node), node.spread) + pair.constant(units.data)
-        return jnp.where(units.data.used_in_fit, terms, 0)
+        return pair.log_marginal(self._shift(units, node), node.spread) + pair.constant(units.data)
 
     def fields(self, natural: Array) -> dict[str, Array]:
         fields = super().fields(natural)

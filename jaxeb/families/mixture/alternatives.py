@@ -4,7 +4,6 @@ Each is a point in the fit's coordinates. They are worked out for draws only, so
 for them. Not differentiable.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -13,13 +12,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxeb.families.mixture.objective import MixtureObjective, location_error
+from jaxeb.families.mixture.objective import (
+    MixtureObjective,
+    error_root,
+    location_error,
+    only_weights,
+)
 from jaxeb.families.mixture.posteriors import MixturePosteriors
-from jaxeb.families.mixture.prior import FreeWeights, MixturePrior
+from jaxeb.families.mixture.prior import MixturePrior
 from jaxeb.model.units import Units
 from jaxeb.numerics import quadratic
 from jaxeb.numerics.cubature import normal_points
 from jaxeb.numerics.linalg import inner_products, matmul
+from jaxeb.numerics.special import safe_sqrt
 from jaxeb.runtime.blocks import split
 from jaxeb.runtime.loops import read_row, zeros_like_result
 
@@ -34,16 +39,13 @@ class Alternatives(NamedTuple):
     chances: Array
 
 
-@functools.singledispatch
-def alternatives(
-    prior: MixturePrior, objective: MixtureObjective, x: Array, key: Array
-) -> Alternatives:
+def importance_sample(prior: MixturePrior, objective: MixtureObjective, x: Array) -> Alternatives:
     """A few fields' posterior, by importance sampling from a normal around the peak x."""
     coordinates, units = objective.coordinates, objective.units
     lower, upper, _ = coordinates.ranges
     # Where the data say nothing, as of a slab that no unit is in, a vague belief must.
     vague = coordinates.filled(x).vague_precision(coordinates.unit, prior.unknown)
-    root = coordinates.error_root(x, units, vague)
+    root = error_root(coordinates, x, units, vague)
     z = normal_points(len(x), 512 if units.data.shape[-1] <= _FEW_UNITS else 128).astype(x.dtype)
     moves = matmul(jnp.asarray(z) * (1 + 2 / max(len(x), 4)), root)
     # The peak itself is one of them, so at least one is within bounds.
@@ -64,23 +66,22 @@ def _log_likelihood_ratios(objective: MixtureObjective, x: Array, points: Array)
     """Each point's log likelihood less that of x, subtracted unit by unit to keep the digits."""
     coordinates, units = objective.coordinates, objective.units
     at = lambda x: MixturePosteriors.under(coordinates.filled(x), coordinates.unit, units)
-    total = lambda terms: jnp.sum(jnp.where(units.data.observed, terms, 0))
-    if not coordinates.only_weights:
+    if not only_weights(coordinates.prior):
         peak = at(x).log_marginals()
-        ratio = lambda x: total(at(x).log_marginals() - peak)
+        ratio = lambda x: units.weighting.total(at(x).log_marginals() - peak)
         return lax.map(ratio, points, batch_size=at(x).tables_at_once)
     weights = jax.vmap(lambda x: at(x).weights)(points)
 
     def block_sum(ratios: Array, used: Array, _: Array) -> Array:
-        return jnp.sum(jnp.where(used > 0, jnp.log(matmul(weights, ratios)), 0), axis=1)
+        return jnp.sum(used * jnp.where(used > 0, jnp.log(matmul(weights, ratios)), 0), axis=1)
 
     return _sum_over_blocks(at(x), block_sum, len(points))
 
 
 def _sum_over_blocks(posteriors: MixturePosteriors, function: Callable[..., Any], rows: int) -> Any:
-    """Σ `function(ratios, used, number)`: a block's `likelihood_ratios`, mask and place."""
+    """Σ `function(ratios, used, number)`: a block's `likelihood_ratios`, counts and place."""
     units, rows = posteriors.units, max(rows, posteriors.rows)
-    used = split(units.data.observed.astype(units.data.dtype), rows, pad_with_zeros=True)
+    used = split(units.weighting.counts(units.data.dtype), rows, pad_with_zeros=True)
     blocks = (split(units, rows), used, jnp.arange(len(used), dtype=jnp.uint32))
 
     def term(block: tuple[Units, Array, Array]) -> Any:
@@ -91,9 +92,8 @@ def _sum_over_blocks(posteriors: MixturePosteriors, function: Callable[..., Any]
     return lax.scan(add, zero, blocks)[0]
 
 
-@alternatives.register
-def _bootstrap(
-    prior: FreeWeights, objective: MixtureObjective, x: Array, key: Array
+def bootstrap(
+    prior: MixturePrior, objective: MixtureObjective, x: Array, key: Array
 ) -> Alternatives:
     """Rubin's (1981) Bayesian bootstrap: refit the weights with a random weight on each unit.
 
@@ -121,7 +121,9 @@ def _refits(prior: MixturePrior, objective: MixtureObjective, key: Array) -> Arr
             jax.random.fold_in(key, number), (_REFITS, len(used)), w.dtype
         )
         scores = jnp.where(used > 0, ratios, 0)
-        return matmul(luck / jnp.mean(luck, axis=0), scores.T), inner_products(scores, scores)
+        # An entry that stands for n units has the mean and variance of the sum of their luck.
+        luck = used + safe_sqrt(used) * (luck / jnp.mean(luck, axis=0) - 1)
+        return matmul(luck, scores.T), inner_products(scores * used, scores)
 
     peak = MixturePosteriors.under(prior, objective.coordinates.unit, objective.units)
     pulls, hessian = _sum_over_blocks(peak._replace(weights=w), block_sums, _REFITS)

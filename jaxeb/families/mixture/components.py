@@ -10,6 +10,8 @@ from jax import Array, lax
 from jaxeb.core.pytree import Pytree
 from jaxeb.distributions.links import FAR
 from jaxeb.families.mixture.outliers import OutlierTail
+from jaxeb.model.learner import has_density_of
+from jaxeb.model.predictor import shift
 from jaxeb.model.units import Units
 from jaxeb.numerics.linalg import matmul
 from jaxeb.numerics.special import safe_sqrt, shares
@@ -98,13 +100,13 @@ class Components(Pytree):
         points = per_row(self.points)
         variances = per_row(jnp.zeros(1, data.dtype) if self.variances is None else self.variances)
         centres, inside = link.clipped(points), (points > link.lowest) & (points < link.highest)
-        if units.offset is not None:
-            centres = jnp.where(inside, centres + units.offset, centres)
+        if (moved := shift(units)) is not None:
+            centres = jnp.where(inside, centres + moved, centres)
             points = jnp.where(inside, link.inverse(jnp.where(inside, centres, 0)), points)
         extra: Array | float = 0.0
         if self.outliers is not None:
-            last = np.arange(len(points))[:, None] == size
-            centre, sd, log_weight = self.outliers.stand_in(units, _noisiest(data) * self.unit)
+            last = jnp.arange(len(points))[:, None] == size
+            centre, sd, log_weight = self.outliers.stand_in(units, self.unit, _noisiest(data))
             centres, points = select(last, (centre, link.inverse(centre)), (centres, points))
             variances = jnp.where(last, (sd / self.unit) ** 2, variances)
             extra = jnp.where(last, jnp.where(data.used_in_fit, log_weight, _IMPOSSIBLE), 0)
@@ -129,7 +131,7 @@ def _noisiest(data: Observation) -> float:
 
 
 def _has_closed_form(data: Observation) -> TypeGuard[Normal]:
-    return isinstance(data, Normal) and not data.is_custom
+    return has_density_of(type(data), Normal)
 
 
 def _closed_form(data: Normal, points: Array, variances: Array, unit: Array) -> Table:

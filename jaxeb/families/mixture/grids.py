@@ -67,7 +67,17 @@ def support_grid(
 def bandwidth(pilot: PilotEstimates, values: Array) -> Array:
     """Smoothing that keeps intervals honest: more with fewer units, and with a wider spread."""
     count = jnp.maximum(pilot.count, 1)
-    quarter = ((count - 1) / 4).astype(jnp.int32)
-    spread = (values[count.astype(jnp.int32) - 1 - quarter] - values[quarter]) / 1.35
+    quarter = jnp.floor((count - 1) / 4)
+    lower, upper = values[_places(pilot, jnp.stack([quarter, count - 1 - quarter]))]
+    spread = (upper - lower) / 1.35
     by_noise = pilot.resolved_se * smoothing_ratio(count)
     return by_noise * jnp.sqrt(1 + (0.5 * count**-0.2 * spread / by_noise) ** 2)
+
+
+def _places(pilot: PilotEstimates, ranks: Array) -> Array:
+    """Where the units with these ranks, counted from 0, are among the `ordered` estimates."""
+    if pilot.weighting.weights is None:
+        return ranks.astype(jnp.int32)
+    order = jnp.argsort(jnp.where(pilot.used, pilot.estimate, jnp.inf))
+    ends = jnp.cumsum(pilot.weighting.counts(ranks.dtype)[order])
+    return jnp.minimum(jnp.searchsorted(ends, ranks + 0.5), len(ends) - 1)

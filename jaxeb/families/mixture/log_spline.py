@@ -1,8 +1,7 @@
 """A smooth prior on a grid: Efron's g-modelling."""
 
-import dataclasses
-from collections.abc import Mapping
-from typing import ClassVar, Self
+import math
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -12,14 +11,29 @@ from jax import Array
 from jaxeb.core.arrays import ArrayLike, float_type
 from jaxeb.core.checks import Check, whole_number
 from jaxeb.core.pytree import static
+from jaxeb.distributions.host import HostDistribution, HostMixture, HostTabulated
+from jaxeb.families.mixture.learner import MixtureLearner
+from jaxeb.families.mixture.objective import MixtureObjective
+from jaxeb.families.mixture.on_grid import OnGrid
 from jaxeb.families.mixture.pilot import PilotEstimates
-from jaxeb.families.mixture.prior import OnGrid
+from jaxeb.families.mixture.prior import Peak
+from jaxeb.model.fields import (
+    NOT_NEGATIVE,
+    Axis,
+    declared,
+    remembered_by_fit,
+)
+from jaxeb.model.learner import register
 from jaxeb.model.units import Units
+from jaxeb.numerics.climb import climb
 from jaxeb.numerics.linalg import matmul
-from jaxeb.numerics.special import safe_sqrt
+from jaxeb.numerics.special import logarithm, safe_sqrt
 from jaxeb.numerics.splines import natural_spline
+from jaxeb.numerics.tables import Likelihoods, in_blocks, per_item
+from jaxeb.observations.base import Observation
 
 _MAX_BASIS = 50
+_SPLINE_AXIS = Axis(lambda x, frame: math.sqrt(frame.prior.size) * x, least_precision=1e-2)
 
 
 class LogSplinePrior(OnGrid):
@@ -43,14 +57,11 @@ class LogSplinePrior(OnGrid):
         Array([0.14..., 0.28..., 0.57...], dtype=float32)
     """
 
-    spline_coef: Array | None
-    penalty: Array
-    basis_size: int = static()
-    size: int = static()
-    _basis: Array | None = dataclasses.field(default=None, init=False)  # set only inside `fit`
-
-    field_ndim: ClassVar[Mapping[str, int]] = {"support": 1, "spline_coef": 1, "_outliers": 1}
-    estimable: ClassVar[tuple[str, ...]] = ("spline_coef",)
+    spline_coef: Array | None = declared(axis=_SPLINE_AXIS, ndim=1, length="basis_size")
+    penalty: Array = declared(NOT_NEGATIVE, estimated=False)
+    basis_size: int = static(default=0)
+    size: int = static(default=0)
+    _basis: Array | None = remembered_by_fit(ndim=2)  # set only inside `fit`
 
     def __init__(
         self,
@@ -87,18 +98,27 @@ class LogSplinePrior(OnGrid):
         return _batched_weights(self.support, self.spline_coef)
 
     def checks(self) -> list[Check]:
-        def rising(support: Array) -> Array:
-            x = jnp.atleast_1d(support)
-            ok = (jnp.diff(x, prepend=-jnp.inf) >= 0) & (x[..., -1:] != x[..., :1])
-            return ok.reshape(support.shape)
-
+        if (support := self.support) is None:
+            return super().checks()
+        x = jnp.atleast_1d(support)
+        rising = (jnp.diff(x, prepend=-jnp.inf) >= 0) & (x[..., -1:] != x[..., :1])
+        message = "its values must increase. Sort them."
         return [
-            *self._check_finite("support"),
-            *self._check("support", rising, "its values must increase. Sort them."),
-            *self._check_finite("spline_coef"),
-            *self._check_spread("bandwidth"),
-            *self._check_spread("penalty"),
+            *super().checks(),
+            Check("support", rising.reshape(support.shape), message, support),
         ]
+
+    def find_peak(self, objective: MixtureObjective, optimizer: Any) -> Peak:
+        return _penalised_peak(self, objective, optimizer)
+
+    def for_drawing(self, distribution: HostDistribution) -> HostDistribution:
+        """The weights stand for a smooth density."""
+        if not isinstance(distribution, HostMixture) or len(points := distribution.points) < 2:
+            return distribution
+        knots = np.r_[points[0], (points[1:] + points[:-1]) / 2, points[-1]]
+        with np.errstate(divide="ignore"):
+            logs = np.log(distribution.weights / np.diff(knots))
+        return HostTabulated.of(distribution.shift, knots, logs)
 
     def cleaned(self, valid: Array) -> Self:
         cleaned = super().cleaned(valid)
@@ -144,3 +164,34 @@ def _weights(support: Array, coef: Array, basis: Array | None = None) -> Array:
 
 
 _batched_weights = jax.jit(jnp.vectorize(_weights, signature="(m),(p)->(m)"))
+
+
+register(Observation, LogSplinePrior, MixtureLearner())
+
+
+def _penalised_peak(prior: LogSplinePrior, objective: MixtureObjective, optimizer: Any) -> Peak:
+    coordinates, units = objective.coordinates, objective.units
+    components, dtype = prior.components(coordinates.unit), units.data.dtype
+    table = Likelihoods(lambda block: components.table(block).log_likelihood, units, prior.size)
+    used = in_blocks(units.weighting.counts(dtype), prior.size, pad_with_zeros=True)
+
+    def log_likelihood(x: Array) -> Array:
+        """The objective's, less a constant, from a table that is worked out once."""
+        weights = coordinates.filled(x).proportions()
+        term = lambda rows, used: (
+            jnp.sum(used * logarithm(jnp.where(used > 0, per_item(rows, weights), 1))),
+            None,
+        )
+        return table.scan(term, used)[0] / objective.count
+
+    # The penalty has a cusp at 0, which is the maximum unless the likelihood is steeper there.
+    zero = jnp.zeros(prior.basis_size, prior.penalty.dtype)
+    slope = jax.grad(log_likelihood)(zero)
+    steepness = jnp.linalg.norm(slope)
+    excess = steepness - prior.penalty * prior.size**0.5 / objective.count
+    flat = ~(excess > 0)
+    # The likelihood's curvature is at most the basis's, so this step is sure to go up.
+    start = jnp.where(flat, 0, slope * excess / (steepness * prior.basis_size))
+    value = lambda x: log_likelihood(x) + objective.extra(x)
+    x, converged = climb(value, start, optimizer=optimizer, skip=flat)
+    return Peak(x, jnp.full(x.shape, ~flat), converged)

@@ -1,17 +1,19 @@
 """A prior of any shape: Kiefer and Wolfowitz's NPMLE, smoothed by default."""
 
-from collections.abc import Mapping
-from typing import ClassVar, Self
+from typing import Self
 
 import numpy as np
 from jax import Array
 
 from jaxeb.core.arrays import ArrayLike, as_float, float_type
-from jaxeb.core.checks import Check
 from jaxeb.core.pytree import static
 from jaxeb.families.mixture import grids
+from jaxeb.families.mixture.free_weights import FreeWeights, declared_weights
+from jaxeb.families.mixture.learner import MixtureLearner
+from jaxeb.families.mixture.on_grid import OnGrid
 from jaxeb.families.mixture.pilot import PilotEstimates
-from jaxeb.families.mixture.prior import FreeWeights, OnGrid
+from jaxeb.model.learner import register
+from jaxeb.observations.base import Observation
 
 
 class NonparametricPrior(OnGrid, FreeWeights):
@@ -34,11 +36,8 @@ class NonparametricPrior(OnGrid, FreeWeights):
         Array([1.585...], dtype=float32)
     """
 
-    weights: Array | None
-    size: int = static()
-
-    field_ndim: ClassVar[Mapping[str, int]] = {"support": 1, "weights": 1, "_outliers": 1}
-    estimable: ClassVar[tuple[str, ...]] = ("weights",)
+    weights: Array | None = declared_weights()
+    size: int = static(default=0)
 
     def __init__(
         self,
@@ -74,8 +73,12 @@ class NonparametricPrior(OnGrid, FreeWeights):
             support=theta, weights=np.ones(theta.shape, theta.dtype) / max((*theta.shape[-1:], 1))
         )
 
-    def checks(self) -> list[Check]:
-        return [*self._check_finite("support"), *super().checks(), *self._check_spread("bandwidth")]
+    @property
+    def learns_shape(self) -> bool:
+        return self.weights is None
 
     def _smoothing(self, pilot: PilotEstimates, values: Array) -> Array:
         return grids.bandwidth(pilot, values)
+
+
+register(Observation, NonparametricPrior, MixtureLearner())

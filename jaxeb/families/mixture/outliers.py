@@ -12,8 +12,8 @@ from jax import Array
 
 from jaxeb.distributions.links import IDENTITY
 from jaxeb.families.mixture.pilot import PilotEstimates
+from jaxeb.model.predictor import centres
 from jaxeb.model.units import Units
-from jaxeb.numerics.linalg import average
 from jaxeb.numerics.stirling import HALF_LOG_TWO_PI
 
 _UNITS = 0.01  # its weight, in units' worth
@@ -33,20 +33,19 @@ class OutlierTail(NamedTuple):
     def of(cls, pilot: PilotEstimates, centre: Array) -> Self:
         """The tail for these units. A few outliers among them hardly move it."""
         distances = jnp.hypot((pilot.estimate - centre) / pilot.typical_se, 1)
-        scale = _REACH * pilot.typical_se * jnp.exp(average(jnp.log(distances), pilot.used))
+        scale = _REACH * pilot.typical_se * jnp.exp(pilot.weighting.average(jnp.log(distances)))
         return cls(_UNITS / (pilot.count + 1), centre, scale)
 
-    def stand_in(self, units: Units, limit: Array) -> tuple[Array, Array, Array]:
+    def stand_in(self, units: Units, unit: Array, limit: float) -> tuple[Array, Array, Array]:
         """For each unit: the normal's centre and sd, and the log of its weight in the tail.
 
-        Standard errors count as at most `limit`.
+        Standard errors count as within a factor `limit` of `unit`.
         """
         estimate, se = units.data.normal_approximation()
-        se = jnp.minimum(se, limit)
-        sd = _WIDTH * se
+        sd = _WIDTH * unit * jnp.clip(se / unit, 1 / limit, limit)
         if units.data.link is not IDENTITY:
             sd = jnp.minimum(sd, _WIDEST_ON_LINK)
-        gap = estimate - self.centre - (0 if units.offset is None else units.offset)
+        gap = estimate - centres(units, self.centre)
         # Noise counts as distance, or a noisy unit would be given a share that swells its sd.
         distance = jnp.hypot(gap / self.scale, jnp.hypot(se / self.scale, 1))
         log_density = -jnp.log(2 * self.scale) - 3 * jnp.log(distance)

@@ -8,24 +8,25 @@ from jax import Array, lax
 
 from jaxeb.core.pytree import Pytree
 from jaxeb.distributions.links import IDENTITY
+from jaxeb.model.predictor import centres
 from jaxeb.model.units import Units
 from jaxeb.numerics.implicit import implicit_root
-from jaxeb.numerics.linalg import average
 from jaxeb.numerics.roots import find_root
+from jaxeb.numerics.weighting import Weighting
 
 
 class PilotEstimates(Pytree):
     """The units' approximate estimates less their offsets, on the link scale.
 
     Attributes:
-        used: Which units the prior is learned from. The others' estimates are 0.
+        weighting: Which units the prior is learned from. The others' estimates are 0.
         typical_se: The geometric mean of their standard errors.
         resolved_se: The se at which k equal units would show the prior in as much detail.
     """
 
     estimate: Array
     se: Array
-    used: Array
+    weighting: Weighting
     count: Array
     typical_se: Array
     resolved_se: Array
@@ -33,17 +34,15 @@ class PilotEstimates(Pytree):
     @classmethod
     def of(cls, units: Units, resolving: bool = False) -> "PilotEstimates":
         """`resolved_se` is just `typical_se`, unless `resolving`."""
-        (estimate, se), used = units.data.normal_approximation(), units.data.used_in_fit
-        estimate = estimate if units.offset is None else estimate - units.offset
-        count = jnp.sum(used, dtype=se.dtype)
+        (estimate, se), weighting = units.data.normal_approximation(), units.weighting
+        estimate, used, count = estimate - centres(units), weighting.used, units.count
         # One unit that is all but exact, or all but useless, must not set the scale.
         logs = jnp.log(se)
-        mean = lambda x: average(x, used)
-        typical = mean(logs)
+        typical = weighting.average(logs)
         for _ in range(3):
-            typical += mean(jnp.clip(logs - typical, -3, 3))
+            typical += weighting.average(jnp.clip(logs - typical, -3, 3))
         typical, estimate = jnp.exp(typical), jnp.where(used, estimate, 0)
-        pilot = cls(estimate, se, used, count, typical, typical)
+        pilot = cls(estimate, se, weighting, count, typical, typical)
         if resolving:
             pilot = pilot._resolved(units.data.link is IDENTITY)
         elif units.data.link is IDENTITY:
@@ -57,8 +56,13 @@ class PilotEstimates(Pytree):
                 pilot = pilot._bounded(units.data.raw == end, side)
         return pilot
 
+    @property
+    def used(self) -> Array:
+        """Which units the prior is learned from."""
+        return self.weighting.used
+
     def _weighted_mean(self, values: Array, weights: Array) -> Array:
-        return average(weights * values, self.used) / (average(weights, self.used) + 1e-30)
+        return self.weighting.total(weights * values) / (self.weighting.total(weights) + 1e-30)
 
     def _centre(self, scale: Array) -> Array:
         return self._weighted_mean(self.estimate, 1 / (1 + jnp.minimum(self.se / scale, 1e15) ** 2))
@@ -68,16 +72,14 @@ class PilotEstimates(Pytree):
 
         With `rescale`, each noisier estimate moves to where it would lie if it were as precise.
         """
-        finest = _resolved_se(self.se, self.used, self.count, self.typical_se)
+        finest = _resolved_se(self.se, self.weighting, self.count, self.typical_se)
         centre, noise = self._centre(finest), jnp.minimum(self.se / finest, 1e6)
         gaps = (self.estimate - centre) / finest
         # The precise units' sd, from the mean of their logarithms so that outliers count little.
         weights = (1 + noise**2) ** -2
         width = 1.6 * jnp.exp(self._weighted_mean(jnp.log(jnp.hypot(gaps, 0.25)), weights))
         # The prior's variance, on the high side where only a few units show it.
-        doubt = self._weighted_mean(weights, weights) / (
-            jnp.sum(jnp.where(self.used, weights, 0)) + 1e-30
-        )
+        doubt = self._weighted_mean(weights, weights) / (self.weighting.total(weights) + 1e-30)
         variance = jnp.maximum(width**2 * (1 + 8 * doubt) - 1, 0)
         wanted = jnp.sqrt(variance + jnp.maximum(finest / self.typical_se, 0.5) ** 2)
         resolved = self._replace(resolved_se=jnp.minimum(self.typical_se, finest * wanted))
@@ -109,10 +111,10 @@ class PilotEstimates(Pytree):
         def reweigh(step: Array, centre: Array) -> Array:
             gap = (self.estimate - centre) / self.typical_se
             square = jnp.clip((self.se / self.typical_se) ** 2 + gap**2, 1e-6, 1e30)
-            weights = jnp.where(self.used, 1 / jnp.where(step < 6, jnp.sqrt(square), square), 0)
-            return centre + self.typical_se * jnp.sum(weights * gap) / (jnp.sum(weights) + 1e-30)
+            weights = 1 / jnp.where(step < 6, jnp.sqrt(square), square)
+            return centre + self.typical_se * self._weighted_mean(gap, weights)
 
-        middle = jnp.sum(self.estimate / jnp.maximum(self.count, 1))
+        middle = self.weighting.average(self.estimate)
         return lax.fori_loop(0, 10, reweigh, middle)
 
 
@@ -121,13 +123,13 @@ def smoothing_ratio(count: Array) -> Array:
     return 0.3 + 1.3 * jnp.maximum(count, 1) ** -0.4
 
 
-def _resolved_se(se: Array, used: Array, count: Array, typical: Array) -> Array:
+def _resolved_se(se: Array, weighting: Weighting, count: Array, typical: Array) -> Array:
     """A unit holds (h²/(h² + se²))² of all there is to know about smoothing by h. Match the total.
 
     So the precise units decide, but one alone can't.
     """
     logs = jnp.clip(jnp.log(se / typical), -15, 15)
-    inputs = (logs, used, jnp.log(smoothing_ratio(count)))
+    inputs = (logs, weighting, jnp.log(smoothing_ratio(count)))
     constant = lax.stop_gradient(inputs)
 
     def propose(x: Array) -> tuple[Array, Array, Array]:
@@ -138,7 +140,7 @@ def _resolved_se(se: Array, used: Array, count: Array, typical: Array) -> Array:
     return typical * jnp.exp(implicit_root(_excess_detail, root, inputs, count > 0))
 
 
-def _excess_detail(x: Array, inputs: tuple[Array, Array, Array]) -> Array:
-    logs, used, log_ratio = inputs
+def _excess_detail(x: Array, inputs: tuple[Array, Weighting, Array]) -> Array:
+    logs, weighting, log_ratio = inputs
     detail = lambda log_se: jax.nn.sigmoid(2 * (log_ratio - log_se)) ** 2
-    return jnp.log((average(detail(logs - x), used) + 1e-30) / detail(0))
+    return jnp.log((weighting.average(detail(logs - x)) + 1e-30) / detail(0))

@@ -15,7 +15,6 @@ from jaxeb.families.mixture.tabulated import Tabulated
 from jaxeb.model.units import Units
 from jaxeb.numerics.linalg import matmul
 from jaxeb.numerics.special import normal_tail_and_density, safe_sqrt
-from jaxeb.observations.sample_variance import SampleVariance
 from jaxeb.runtime.blocks import block_elements, map_blocks
 
 
@@ -107,7 +106,7 @@ class MixturePosteriors(Distribution):
                 theta = table.points
             else:
                 return _moments(shares, table.means, unit, table.variances)
-            if not isinstance(data, SampleVariance):
+            if not data.is_scale:
                 return _moments(shares, theta, unit if data.link is IDENTITY else None)
             mean, sd = _moments(shares, 1 / jnp.where(theta > 0, theta, jnp.inf), None)
             return 1 / mean, sd / mean / mean

@@ -1,18 +1,31 @@
 """A prior that is symmetric and peaked, with tails of any weight: Stephens's adaptive shrinkage."""
 
-from collections.abc import Mapping
-from typing import ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
+import jax
+import jax.numpy as jnp
 from jax import Array
 
 from jaxeb.core.arrays import ArrayLike
-from jaxeb.core.checks import Check
 from jaxeb.core.pytree import static
 from jaxeb.families.mixture.components import Components
+from jaxeb.families.mixture.free_weights import FreeWeights, best_weights, declared_weights
 from jaxeb.families.mixture.grids import scale_grid
+from jaxeb.families.mixture.learner import MixtureLearner
+from jaxeb.families.mixture.objective import MixtureObjective, location_derivatives
 from jaxeb.families.mixture.pilot import PilotEstimates
-from jaxeb.families.mixture.prior import FreeWeights
+from jaxeb.families.mixture.posteriors import MixturePosteriors
+from jaxeb.families.mixture.prior import Peak
+from jaxeb.model.fields import (
+    LOCATION_AXIS,
+    NOT_NEGATIVE,
+    declared,
+)
+from jaxeb.model.learner import register
+from jaxeb.model.predictor import centres
 from jaxeb.model.units import Units
+from jaxeb.numerics.newton import bracketed_newton
+from jaxeb.numerics.optimise import Survey, minimise
 from jaxeb.observations.base import Observation
 from jaxeb.observations.normal import Normal
 
@@ -36,15 +49,14 @@ class ScaleMixturePrior(FreeWeights):
         Array([0.04..., 4.49...], dtype=float32)
     """
 
-    mean: Array | None
-    scales: Array | None
-    weights: Array | None
-    size: int = static()
+    mean: Array | None = declared(axis=LOCATION_AXIS)
+    scales: Array | None = declared(NOT_NEGATIVE, ndim=1, length="size", estimated=False)
+    weights: Array | None = declared_weights()
+    size: int = static(default=0)
 
     observation: ClassVar[type[Observation]] = Normal
-    field_ndim: ClassVar[Mapping[str, int]] = {"scales": 1, "weights": 1, "_outliers": 1}
     pseudo_units: ClassVar[float] = 5.0
-    estimable: ClassVar[tuple[str, ...]] = ("mean", "weights")
+    has_centre: ClassVar[bool] = True
 
     def __init__(
         self,
@@ -60,8 +72,32 @@ class ScaleMixturePrior(FreeWeights):
         )
         self._require_one_weight_each("scales", self.size)
 
-    def checks(self) -> list[Check]:
-        return [*self._check_finite("mean"), *self._check_spread("scales"), *super().checks()]
+    @property
+    def learns_tails(self) -> bool:
+        return self.weights is None
+
+    @property
+    def typical_sd(self) -> Array:
+        return jnp.max(self.given["scales"])
+
+    def find_peak(self, objective: MixtureObjective, optimizer: Any) -> Peak:
+        if self.mean is None:
+            return _mean_and_weights(self, objective)
+        return super().find_peak(objective, optimizer)
+
+    def allowing_for_nulls(self, wrong: Array, point: Array, units: Units, unit: Array) -> Array:
+        """It can't tell its point mass from its narrowest normals, and an estimated `mean` never
+        falls exactly on the point. Either would give null effects a sign.
+        """
+        gap = (centres(units, self.mean) - point) / unit
+        chance = gap == 0
+        if self._mean_sd is not None:
+            # Savage and Dickey's, from odds of 10 to 1 against a mean within about one `unit`.
+            error = (self._mean_sd / unit) ** 2
+            chance = jax.nn.sigmoid((jnp.log(100 + 100 / error) - gap**2 / error) / 2)
+        centred = self._replace(mean=jnp.zeros_like(unit))
+        null = MixturePosteriors.under(centred, unit, units._replace(offset=point)).wrong_signs()
+        return (1 - chance) * wrong + chance * null
 
     def gridded(self, units: Units, pilot: PilotEstimates) -> Self:
         if self.scales is not None:
@@ -71,3 +107,49 @@ class ScaleMixturePrior(FreeWeights):
 
     def components(self, unit: Array) -> Components:
         return Components(self.given["mean"][None], (self.given["scales"] / unit) ** 2, unit)
+
+
+register(Normal, ScaleMixturePrior, MixtureLearner())
+
+
+class _Place(NamedTuple):
+    """The next mean to try, and what was found at the last one."""
+
+    trial: Array
+    mean: Array
+    slope: Array
+    weights: Array
+    converged: Array
+
+
+def _mean_and_weights(prior: Any, objective: MixtureObjective) -> Peak:
+    """The secant method on the profile likelihood's slope, from the densest part of the data."""
+    origin, unit = objective.coordinates.origin, objective.coordinates.unit
+    eps, known = jnp.finfo(unit.dtype).eps, prior.weights is not None
+
+    def survey(last: _Place) -> Survey[_Place]:
+        x, weights, solved = last.trial, last.weights, jnp.array(True)
+        moved = prior._replace(mean=origin + unit * x)
+        if not known:
+            weights, solved = best_weights(moved, objective, weights)
+        slope, bend = location_derivatives(moved._replace(weights=weights), objective.units, unit)
+        # Letting the weights follow can only flatten the likelihood.
+        secant = (last.slope - slope) / (x - last.mean)
+        flattened = jnp.where(secant > 0, jnp.clip(secant, bend / 20, bend), bend)
+
+        def settle(trial: Array, *_: Any) -> tuple[_Place, Array]:
+            close = eps**0.7 / jnp.sqrt(jnp.maximum(bend / objective.count, 1e-12))
+            close = jnp.minimum(close, 1e-2) + 2 * eps * jnp.abs(moved.mean) / unit
+            arrived = (slope == 0) | (jnp.abs(trial - x) <= close)
+            return _Place(trial, x, slope, weights, solved & arrived), arrived
+
+        return Survey(
+            x, -slope, None, {"curvature": flattened, "bounds": (-jnp.inf, jnp.inf)}, settle
+        )
+
+    zero = jnp.zeros_like(unit)
+    weights = prior.weights if known else jnp.zeros(prior.size, unit.dtype)
+    start = _Place(zero, zero, zero + jnp.nan, weights, jnp.array(False))
+    end = minimise(survey, start, zero, bracketed_newton(stride=1.0))
+    x = end.mean[None] if known else jnp.append(end.mean, end.weights)
+    return Peak(x, (x > 0).at[0].set(True), end.converged)

@@ -15,11 +15,12 @@ from jaxeb.families.multivariate.posteriors import Conditional, Marginal
 from jaxeb.families.multivariate.prior import MultivariateNormalPrior
 from jaxeb.families.multivariate.search import peak
 from jaxeb.families.normal.prior import NormalPrior
-from jaxeb.model.learner import FittedPrior, Intervals, Options, learn
+from jaxeb.model.learner import FittedPrior, Intervals, Learner, Options, register
 from jaxeb.model.units import Units
 from jaxeb.numerics.factors import Covariance, gram, product, transform
-from jaxeb.numerics.linalg import average, diagonal
+from jaxeb.numerics.linalg import diagonal
 from jaxeb.numerics.special import safe_sqrt
+from jaxeb.numerics.weighting import Weighting
 from jaxeb.observations.multivariate_normal import (
     MultivariateNormal,
     correlated_noise,
@@ -30,45 +31,62 @@ from jaxeb.observations.normal import Normal
 _MISSING = 1e3  # times the variance of the precise units, the prior's included
 
 
-@learn.register
-def _learn_multivariate(
-    prior: MultivariateNormalPrior, units: Units, method: str, options: Options
-) -> tuple[FittedPrior, MultivariateNormalPrior, Array]:
-    if options.hyperprior is not None:
-        raise ValueError("`hyperprior` is for a scalar spread. Leave it out, or give `cov`.")
-    data = _vectors(units)
-    size, count = data.y.shape[-1], jnp.sum(data.observed)
-    identity = jnp.eye(size, dtype=data.dtype)
-    origin = _most_precise(data) if prior.mean is None else prior.mean
-    # With no units at all, the placeholders keep the arithmetic finite.
-    used = data.observed | (count == 0)
-    y = jnp.where(data.observed[:, None], data.y - origin, 0)
-    objective = CovarianceObjective(y, used, Covariance.of(data.cov), prior.mean is None, method)
-    df = count - (prior.mean is None)
+class MultivariateLearner(Learner):
+    """Climbs to a peak in the covariance, with the mean worked out at each."""
 
-    basis = cov_errors = None
-    if prior.cov is None:
-        pooled = df > (size + 1 if method == "adm" else 0)
-        chart, x, converged = peak(objective, options.optimizer, ~pooled)
-        cov = chart.cov(x)
-        status = status_of(~pooled, converged, jnp.min(chart.sizes) == 0)
-    else:
-        pooled = (df >= 0) & ~unbounded(prior.cov)
-        cov = Covariance.of(jnp.where(pooled, prior.cov, identity))
-        status = status_of(df < 0, True, False)
+    def searches(self, prior: MultivariateNormalPrior, units: Units, method: str) -> bool:
+        return prior.cov is None
 
-    fit = objective.regress(cov)
-    if prior.cov is None and method == "adm":
-        basis, cov_errors = chart.basis, chart.tangent(x, objective.errors(fit, chart, x, pooled))
+    def learn(
+        self, prior: MultivariateNormalPrior, units: Units, method: str, options: Options
+    ) -> tuple[FittedPrior, MultivariateNormalPrior, Array]:
+        if options.hyperprior is not None:
+            raise ValueError("`hyperprior` is for a scalar spread. Leave it out, or give `cov`.")
+        data = _vectors(units)
+        size, count = data.y.shape[-1], units.count
+        identity = jnp.eye(size, dtype=data.dtype)
+        origin = _most_precise(data) if prior.mean is None else prior.mean
+        # With no units at all, the placeholders keep the arithmetic finite.
+        weighting = Weighting(data.observed | (count == 0), units.weights)
+        y = jnp.where(data.observed[:, None], data.y - origin, 0)
+        objective = CovarianceObjective(
+            y, weighting, Covariance.of(data.cov), prior.mean is None, method
+        )
+        df = count - (prior.mean is None)
 
-    shift, mean_root = fit.shift, None
-    if prior.mean is None:
-        shift = jnp.where(pooled, shift, jnp.sum(y, axis=0) / objective.count)
-        mean_root = fit.mean_root
-    learned = FittedMultivariate(pooled, origin, shift, cov, mean_root, basis, cov_errors, prior)
-    estimate = jnp.where(pooled, cov.matrix, jnp.where(identity > 0, jnp.inf, identity))
-    filled = prior._replace(mean=origin + shift, cov=estimate if prior.cov is None else prior.cov)
-    return learned, filled, status
+        basis = cov_errors = None
+        if prior.cov is None:
+            pooled = df > (size + 1 if method == "adm" else 0)
+            chart, x, converged = peak(objective, options.optimizer, ~pooled)
+            cov = chart.cov(x)
+            status = status_of(~pooled, converged, jnp.min(chart.sizes) == 0)
+        else:
+            pooled = (df >= 0) & ~unbounded(prior.cov)
+            cov = Covariance.of(jnp.where(pooled, prior.cov, identity))
+            status = status_of(df < 0, True, False)
+
+        fit = objective.regress(cov)
+        if prior.cov is None and method == "adm":
+            basis, cov_errors = (
+                chart.basis,
+                chart.tangent(x, objective.errors(fit, chart, x, pooled)),
+            )
+
+        shift, mean_root = fit.shift, None
+        if prior.mean is None:
+            shift = jnp.where(pooled, shift, weighting.average(y.T))
+            mean_root = fit.mean_root
+        learned = FittedMultivariate(
+            pooled, origin, shift, cov, mean_root, basis, cov_errors, prior
+        )
+        estimate = jnp.where(pooled, cov.matrix, jnp.where(identity > 0, jnp.inf, identity))
+        filled = prior._replace(
+            mean=origin + shift, cov=estimate if prior.cov is None else prior.cov
+        )
+        return learned, filled, status
+
+
+register(MultivariateNormal, MultivariateNormalPrior, MultivariateLearner())
 
 
 def _vectors(units: Units) -> MultivariateNormal:
@@ -131,6 +149,10 @@ class FittedMultivariate(FittedPrior):
             cov += product(product(shrunk, moved), shrunk.mT)
         return cov
 
+    @property
+    def requested(self) -> MultivariateNormalPrior:
+        return self.prior
+
     def centre(self, units: Units) -> Array:
         return jnp.broadcast_to(self.origin + self.shift, units.data.raw.shape)
 
@@ -172,12 +194,14 @@ class FittedMultivariate(FittedPrior):
         data, mean, cov = _vectors(training), self.origin + self.shift, self.between.matrix
         total = diagonal(data.cov) + diagonal(cov)
         present = jax.vmap(_present, (1, None))(total, data.observed)
-        unit = jnp.exp(jax.vmap(average)(jnp.log(total).T, present) / 2)
+        unit = jnp.exp(Weighting(present, training.weights).average(jnp.log(total).T) / 2)
         # In these units: sums of two coordinates above the diagonal, and differences below it.
         identity = jnp.eye(len(mean), dtype=mean.dtype)
         signs = 2 * jnp.triu(jnp.ones_like(identity)) - 1
         contrasts = (identity[:, None] + signs[..., None] * identity) / (2 * unit)
-        along = lambda contrast, used: self._along(data.only(used), contrast, tail)
+        along = lambda contrast, used: self._along(
+            data.only(used), training.weights, contrast, tail
+        )
         scalar = jax.vmap(jax.vmap(along))(contrasts, present[:, None] & present)
 
         intervals = {}
@@ -205,12 +229,14 @@ class FittedMultivariate(FittedPrior):
             )
         return intervals
 
-    def _along(self, data: MultivariateNormal, contrast: Array, tail: Array) -> Intervals:
+    def _along(
+        self, data: MultivariateNormal, weights: Array | None, contrast: Array, tail: Array
+    ) -> Intervals:
         """The scalar model's intervals for contrast · θ, which hold even where Γ is singular."""
         variance_of = lambda cov: jnp.sum(transform(cov, contrast) * contrast, axis=-1)
         y = jnp.sum(contrast * (data.y if self.prior.mean is None else data.y - self.origin), -1)
         se = jnp.sqrt(jnp.maximum(variance_of(data.cov), jnp.finfo(y.dtype).eps ** 3))
-        units = Units(Normal(y, se=se, where=data.observed), None, None)
+        units = Units(Normal(y, se=se, where=data.observed), None, None, weights)
         prior = NormalPrior(mean=None if self.prior.mean is None else jnp.zeros_like(tail))
         likelihood = prior.likelihood(units)
         spread = jnp.maximum(variance_of(self.between.matrix), 0) / likelihood.model.scale**2

@@ -15,6 +15,8 @@ from jaxeb.core.pytree import Pytree, static
 from jaxeb.families.multivariate.posteriors import Marginal
 from jaxeb.numerics.factors import Covariance, gram, narrow_root, product, svd, transform
 from jaxeb.numerics.linalg import diagonal, inverse_cholesky
+from jaxeb.numerics.special import safe_sqrt
+from jaxeb.numerics.weighting import Weighting
 
 _FEW_COORDINATES = 20
 
@@ -99,7 +101,7 @@ class CovarianceObjective(Pytree):
     """
 
     y: Array
-    observed: Array
+    weighting: Weighting
     noise: Covariance
     estimates_mean: bool = static()
     method: str = static()
@@ -107,7 +109,7 @@ class CovarianceObjective(Pytree):
     @property
     def count(self) -> Array:
         """The number of observed units."""
-        return jnp.sum(self.observed, dtype=self.y.dtype)
+        return self.weighting.count(self.y.dtype)
 
     @property
     def _restricted(self) -> bool:
@@ -119,22 +121,24 @@ class CovarianceObjective(Pytree):
 
     def regress(self, cov: Covariance) -> MeanEstimate:
         """Estimate the mean, unless it is given, with `cov` taken as the truth."""
-        marginal = Marginal.of(self.observed, self.noise, cov)
-        shift, root, log_det = marginal.regress(self.y)
+        marginal = Marginal.of(self.weighting.used, self.noise, cov)
+        shift, root, log_det = marginal.regress(self.y, self.weighting)
         return MeanEstimate(marginal, shift * self.estimates_mean, root, log_det)
 
     def start(self) -> Chart:
         """A chart around the sample covariance of y, which errs on the large side."""
-        used = self.observed[:, None]
-        centre = jnp.sum(jnp.where(used, self.y, 0), axis=0) / self.count * self.estimates_mean
-        rows = jnp.where(used, self.y - centre, 0) / jnp.sqrt(self.count)
+        used = self.weighting.used[:, None]
+        centre = self.weighting.average(self.y.T) * self.estimates_mean
+        shares = self.weighting.counts(self.y.dtype)[:, None] / self.count
+        rows = (self.y - centre) * safe_sqrt(shares)
         finest = jnp.min(jnp.where(used, diagonal(self.noise.matrix), jnp.inf), axis=0)
         basis = narrow_root(jnp.concatenate([rows, jnp.diag(jnp.sqrt(finest) / 4)]))
         return Chart(basis, jnp.ones_like(centre), jnp.zeros_like(self.count))
 
     def chart(self, fit: MeanEstimate) -> Chart:
         """The chart around the Γ of `fit`."""
-        basis, whiteners = fit.mean_root * jnp.sqrt(self.count), fit.marginal.whiteners
+        basis = fit.mean_root * jnp.sqrt(self.count)
+        whiteners = fit.marginal.stacked(self.weighting)
         rows = whiteners.reshape(-1, len(basis))
         root = product(product(rows, basis).T, product(rows, fit.marginal.prior.root))
         rotation, sizes, _ = svd(root / self.count)
@@ -142,7 +146,7 @@ class CovarianceObjective(Pytree):
 
     def value(self, fit: MeanEstimate, chart: Chart, x: Array) -> Array:
         """The objective at x, where `fit` is the regression there."""
-        value = jnp.sum(fit.marginal.log_likelihoods(self.y - fit.shift))
+        value = self.weighting.total(fit.marginal.log_likelihoods(self.y - fit.shift))
         if self._restricted:
             value += fit.mean_log_det / 2
         if self._adjustment:
@@ -166,10 +170,12 @@ class CovarianceObjective(Pytree):
         seen = pulls[:, :, None] * pulls[:, None] + lent
 
         # First in the entries of Γ itself: a matrix, and a map between matrices.
-        slope = jnp.sum(seen - weights, axis=0) / 2
-        form = _sandwich(weights, seen - jnp.where(far, seen, weights) / 2)
-        to_mean, from_mean = _sandwich(by_mean, by_mean), _sandwich(by_mean.mT, by_mean.mT)
-        drag = _kronecker(by_mean, pulls[..., None])
+        repeated = lambda terms: self.weighting.repeated(terms.T).T
+        slope = jnp.sum(repeated(seen - weights), axis=0) / 2
+        form = _sandwich(repeated(weights), seen - jnp.where(far, seen, weights) / 2)
+        to_mean = _sandwich(repeated(by_mean), by_mean)
+        from_mean = _sandwich(repeated(by_mean).mT, by_mean.mT)
+        drag = _kronecker(repeated(by_mean), pulls[..., None])
         in_x = lambda matrix: product(matrix + matrix.mT, root)
         # The adjustment is a sum of the logarithms of the root's diagonal.
         inverse = jnp.diag(1 / diagonal(root)) if self._adjustment else jnp.zeros_like(root)
@@ -188,7 +194,7 @@ class CovarianceObjective(Pytree):
 
         # The rough versions keep only the diagonals of the weights.
         own = jnp.abs(diagonal(weights - lent))
-        expected = product(own.T, own) * chart.sizes**2
+        expected = product(repeated(own).T, own) * chart.sizes**2
         opening = slope - jnp.diag(2 * diagonal(expected) + diagonal(wall))
         stiffness = expected + jnp.diag(diagonal(expected)) + wall
         stiffness += 2 * jnp.abs(diagonal(slope))[:, None]

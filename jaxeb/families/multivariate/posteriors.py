@@ -10,6 +10,8 @@ from jax import Array, lax
 from jaxeb.core.pytree import Pytree
 from jaxeb.numerics.factors import Covariance, cholesky, gram, product, transform, whitener
 from jaxeb.numerics.linalg import diagonal
+from jaxeb.numerics.special import safe_sqrt
+from jaxeb.numerics.weighting import Weighting
 
 
 class Marginal(Pytree):
@@ -39,14 +41,21 @@ class Marginal(Pytree):
         constant = residuals.shape[-1] * math.log(2 * math.pi)
         return jnp.where(self.observed, -0.5 * (squares + self.log_dets + constant), 0)
 
-    def regress(self, y: Array) -> tuple[Array, Array, Array]:
+    def stacked(self, weighting: Weighting) -> Array:
+        """The whiteners, scaled so that their squares add up over all the units."""
+        if weighting.weights is None:
+            return self.whiteners
+        return self.whiteners * safe_sqrt(weighting.weights)[:, None, None]
+
+    def regress(self, y: Array, weighting: Weighting) -> tuple[Array, Array, Array]:
         """The weighted mean of y, a root of its covariance, and the log determinant of that."""
-        rows = self.whiteners.reshape(-1, y.shape[-1]).T
+        whiteners = self.stacked(weighting)
+        rows = whiteners.reshape(-1, y.shape[-1]).T
         factor, log_det = whitener(gram(rows), rows)
         mean, axes = jnp.zeros_like(y[0]), product(factor, rows)
         # The second round clears the rounding that a nearly singular covariance magnifies.
         for _ in range(2):
-            whitened = transform(self.whiteners, y - mean).ravel()
+            whitened = transform(whiteners, y - mean).ravel()
             mean += transform(factor.T, transform(axes, whitened))
         return mean, factor.T, -log_det
 

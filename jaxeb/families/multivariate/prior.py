@@ -2,11 +2,11 @@
 
 from typing import ClassVar, Self
 
-import jax.numpy as jnp
 from jax import Array
 
 from jaxeb.core.arrays import ArrayLike, broadcast, shape_of
 from jaxeb.core.checks import Check
+from jaxeb.model.fields import declared
 from jaxeb.model.prior import Prior
 from jaxeb.model.units import Units
 from jaxeb.observations.base import Observation
@@ -39,12 +39,12 @@ class MultivariateNormalPrior(Prior):
         Array([[2., 2.]], dtype=float32)
     """
 
-    mean: Array | None
-    cov: Array | None
+    mean: Array | None = declared(ndim=1)
+    cov: Array | None = declared(None, ndim=2)
 
     observation: ClassVar[type[Observation]] = MultivariateNormal
     methods: ClassVar[tuple[str, ...]] = ("adm", "reml", "ml")
-    field_ndim: ClassVar[dict[str, int]] = {"mean": 1, "cov": 2}
+    has_density: ClassVar[bool] = False
 
     def __init__(self, *, mean: ArrayLike | None = None, cov: ArrayLike | None = None) -> None:
         if cov is not None:
@@ -53,16 +53,11 @@ class MultivariateNormalPrior(Prior):
         self._store(mean=mean, cov=cov)
 
     def checks(self) -> list[Check]:
-        checks, remedy = [], "Leave it as None to have it estimated."
-        if self.mean is not None:
-            finite = jnp.isfinite(self.mean)
-            checks.append(Check("mean", finite, f"it must be finite. {remedy}", self.mean))
-        if self.cov is not None:
-            checks += covariance_checks(self.cov, unbounded(self.cov), remedy, definite=False)
-        return checks
-
-    def searches(self, units: Units, method: str) -> bool:
-        return self.cov is None
+        if self.cov is None:
+            return super().checks()
+        remedy = "Leave it as None to have it estimated."
+        own = covariance_checks(self.cov, unbounded(self.cov), remedy, definite=False)
+        return super().checks() + own
 
     def matched_to(self, units: Units) -> Self:
         prior, shape = super().matched_to(units), units.data.raw.shape

@@ -13,12 +13,12 @@ from jaxeb.families.multivariate.objective import (
     Derivatives,
     MeanEstimate,
 )
-from jaxeb.numerics.climb import follow
+from jaxeb.numerics.climb import descend
 from jaxeb.numerics.factors import eigh, transform
+from jaxeb.numerics.optimise import Survey, minimise
 from jaxeb.runtime.loops import remembered, select
 from jaxeb.runtime.promotion import promoting
 
-_NEWTON_STEPS = 200
 _MOST_TURNS = 60
 _LONGEST_STEP = 0.6  # a size of 1 is a Γ that swamps the noise
 
@@ -29,7 +29,7 @@ def peak(
     """A chart centred on the peak, its origin with the peak's derivatives, and if it converged."""
     constant = lax.stop_gradient(objective)
     chart, converged = remembered(
-        _climb(constant, skip) if optimizer is None else _follow(constant, optimizer, skip)
+        _climb(constant, skip) if optimizer is None else _with_optimizer(constant, optimizer, skip)
     )
     if objective.method != "adm":
         vanishing = chart.sizes < jnp.finfo(chart.sizes.dtype).eps ** 0.4
@@ -81,47 +81,89 @@ def _newton_step(shape: Derivatives, count: Array) -> tuple[Array, Array]:
     return step.at[:, -1].add(push), jnp.where(saddle, jnp.inf, gain)
 
 
-class _Point(NamedTuple):
-    chart: Chart
+class _Accepted(NamedTuple):
+    """The last point that gained enough, the step to try from it, and how the last try went."""
+
     value: Array
     slope: Array
     step: Array
     gain: Array
+    advanced: Array
+    done: Array
+
+
+def _smallest_gain(x: Array) -> float:
+    """A step that gains less lands on the peak, and needs no check."""
+    return 0.1 * float(jnp.finfo(x.dtype).eps) ** 0.5
+
+
+def retreating_newton() -> optax.GradientTransformationExtraArgs:
+    """Newton's step from a point that gained enough, or else half the step that led to it.
+
+    `update` takes the extra arguments `height`, `newton` and `gain`, all at the point just tried.
+    """
+
+    def init(x: Array) -> _Accepted:
+        unknown, no = jnp.full((), jnp.inf, x.dtype), jnp.array(False)
+        return _Accepted(-unknown, x, x, unknown, no, no)
+
+    def update(
+        gradient: Array, old: _Accepted, x: Array, *, height: Array, newton: Array, gain: Array
+    ) -> tuple[Array, _Accepted]:
+        eps = jnp.finfo(x.dtype).eps
+        # Near the top, rounding hides the gain in value, and at last the fall in `gain` too.
+        near = (old.gain < 4 * eps ** (1 / 3)) & (gain < 1)
+        required = 0.2 * jnp.sum(old.slope * old.step) - 8 * eps * jnp.abs(old.value)
+        better = near | (height >= old.value + required)
+        done = near & ((gain < _smallest_gain(x)) | (gain >= old.gain))
+        advanced = _Accepted(height, -gradient, newton, gain, better, done)
+        state = select(better, advanced, old._replace(step=old.step / 2, advanced=better))
+        return state.step, state
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+class _Place(NamedTuple):
+    """The chart around the last accepted point, and the step to try in it."""
+
+    chart: Chart
+    step: Array
+    gain: Array
+    done: Array
+    tries: int
 
 
 def _climb(objective: CovarianceObjective, skip: Array) -> tuple[Chart, Array]:
-    """Newton's method, in a fresh chart at each point. A step that gains too little is halved."""
-    eps = jnp.finfo(objective.y.dtype).eps
-    small = 0.1 * eps**0.5  # a step that gains less lands on the peak, and needs no check
+    """Newton's method, in a fresh chart at each point."""
     # With few units there may be several peaks, and bold first steps could pass the nearest.
     ample = objective.count > 10 * objective.y.shape[-1]
 
-    def attempt(state: tuple[_Point, Array, int]) -> tuple[_Point, Array, int]:
-        old, _, count = state
+    def survey(old: _Place) -> Survey[_Place]:
         fit = objective.regress(old.chart.cov(old.step))
         chart = objective.chart(fit)
-        far = ample & (count < 2) & (old.gain > objective.count / 10)
+        far = ample & (old.tries < 2) & (old.gain > objective.count / 10)
         shape = objective.derivatives(fit, chart, chart.origin, far)
-        value = objective.value(fit, chart, chart.origin)
         step, gain = _newton_step(shape, objective.count)
         # Only a true Newton step may end the search.
-        new = _Point(chart, value, shape.slope, step, jnp.where(far, gain + 0.1, gain))
+        hints = {
+            "height": objective.value(fit, chart, chart.origin),
+            "newton": step,
+            "gain": jnp.where(far, gain + 0.1, gain),
+        }
 
-        # Near the top, rounding hides the gain in value, and at last the fall in `gain` too.
-        near = (old.gain < 4 * eps ** (1 / 3)) & (new.gain < 1)
-        required = 0.2 * jnp.sum(old.slope * old.step) - 8 * eps * jnp.abs(old.value)
-        better = near | (value >= old.value + required)
-        done = near & ((new.gain < small) | (new.gain >= old.gain))
-        return select(better, new, old._replace(step=old.step / 2)), done, count + 1
+        def settle(step: Array, state: _Accepted, _: Array) -> tuple[_Place, Array]:
+            kept = select(state.advanced, chart, old.chart)
+            return _Place(kept, step, state.gain, state.done, old.tries + 1), state.done
+
+        return Survey(chart.origin, -shape.slope, None, hints, settle)
 
     start = objective.start()
-    unknown = jnp.full_like(objective.count, jnp.inf)
-    state = (_Point(start, -unknown, start.origin, start.origin, unknown), skip, 0)
-    point, done, _ = lax.while_loop(lambda s: ~s[1] & (s[2] < _NEWTON_STEPS), attempt, state)
-    return point.chart.moved(jnp.where(point.gain < small, point.step, 0)), done
+    first = _Place(start, start.origin, jnp.full_like(objective.count, jnp.inf), skip, 0)
+    end = minimise(survey, first, start.origin, retreating_newton(), skip=skip)
+    return end.chart.moved(jnp.where(end.gain < _smallest_gain(end.step), end.step, 0)), end.done
 
 
-def _follow(
+def _with_optimizer(
     objective: CovarianceObjective, optimizer: optax.GradientTransformation, skip: Array
 ) -> tuple[Chart, Array]:
     """The user's optimiser, on the loss per unit in one chart. Newton's step says when to stop."""
@@ -130,12 +172,12 @@ def _follow(
     regress = lambda x: objective.regress(chart.cov(x))
     loss = lambda x: -objective.value(regress(x), chart, x) / count
 
-    def survey(x: Array) -> tuple[Array, Array, Array]:
+    def newton_step(x: Array) -> tuple[Array, Array, Array]:
         shape = objective.derivatives(regress(x), chart, x)
         return loss(x), -shape.slope / count, jnp.tril(_newton_step(shape, count)[0])
 
-    x, done = follow(
-        lambda x: loss(jnp.tril(x)), survey, chart.origin, optimizer=optimizer, skip=skip
+    x, done = descend(
+        lambda x: loss(jnp.tril(x)), newton_step, chart.origin, optimizer=optimizer, skip=skip
     )
     return objective.chart(regress(jnp.tril(x))), done
 

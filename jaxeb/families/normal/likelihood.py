@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxeb.families.conjugate.likelihood import Likelihood, Node, WorkingModel, log_reference_ratio
+from jaxeb.families.conjugate.likelihood import Likelihood, Node, WorkingModel
+from jaxeb.model.hyperpriors import log_reference_ratio
 from jaxeb.numerics.linalg import (
     inner_products,
     inverse_cholesky,
@@ -19,17 +20,17 @@ from jaxeb.numerics.linalg import (
     weighted_gram,
 )
 from jaxeb.numerics.special import reciprocal
+from jaxeb.numerics.weighting import Weighting
 from jaxeb.observations.normal import Normal
 from jaxeb.runtime.loops import batch_max, select
 from jaxeb.runtime.promotion import promoting
 
 
-def working_scale(data: Normal, prior_variance: Array | None) -> Array:
+def working_scale(data: Normal, prior_variance: Array | None, weighting: Weighting) -> Array:
     """A typical standard error. In its units, squares neither overflow nor underflow."""
     data, prior_variance = lax.stop_gradient((data, prior_variance))
     resolvable = jnp.maximum(data.se, jnp.finfo(data.dtype).eps * jnp.abs(data.y))
-    logs = jnp.where(data.observed, jnp.log(resolvable), 0)
-    scale = jnp.exp(jnp.sum(logs) / jnp.maximum(jnp.sum(data.observed, dtype=data.dtype), 1))
+    scale = jnp.exp(lax.stop_gradient(weighting).average(jnp.log(resolvable)))
     return scale if prior_variance is None else jnp.maximum(scale, jnp.sqrt(prior_variance))
 
 
@@ -49,7 +50,7 @@ class _WeightedFit(NamedTuple):
     """Weighted least squares at one spread, with the weights scaled by `unit` to at most 1."""
 
     unit: Array
-    weights: Array
+    weights: Array  # of one unit
     root: Array
     coef: Array
     residuals: Array
@@ -69,6 +70,7 @@ class NormalLikelihood(Likelihood):
         y: Array,
         variance: Array,
         columns: Array,
+        weighting: Weighting,
         count: Array,
         floor: Array,
     ) -> Self:
@@ -78,10 +80,10 @@ class NormalLikelihood(Likelihood):
         residual_df = count - len(columns)
         widest = jnp.maximum(jnp.max(jnp.where(variance < jnp.inf, variance, 0)), floor)
         # At a peak, Σy²/(A + floor)² ≥ Σw²e² = tr P ≥ df/(A + widest). Solve that for A.
-        half = jnp.sum(y * y) / jnp.maximum(residual_df, 1) / 2
+        half = weighting.total(y * y) / jnp.maximum(residual_df, 1) / 2
         ceiling = jnp.maximum(half + jnp.sqrt(half) * jnp.sqrt(half + 2 * widest), floor)
         bounds = lax.stop_gradient((floor, ceiling, widest))
-        return cls(model, residual_df, *bounds, y, variance, columns)
+        return cls(model, residual_df, *bounds, weighting, y, variance, columns)
 
     @property
     def tail_power(self) -> Array:
@@ -91,13 +93,14 @@ class NormalLikelihood(Likelihood):
         unit = lax.stop_gradient(spread + self.floor)
         weights = reciprocal((self.variance + spread) * (1 / unit))
         size = len(self.columns)
-        used = True if self.model.design.basis is None else self.variance < jnp.inf
+        used = True if self.model.design.basis is None else self.weighting.used
+        summed = self.weighting.repeated(weights)
         undetermined = (self.residual_df < 0) * jnp.eye(size, dtype=weights.dtype)
-        root = inverse_cholesky(weighted_gram(self.columns, weights, used) + undetermined)
+        root = inverse_cholesky(weighted_gram(self.columns, summed, used) + undetermined)
         coef, residuals = jnp.zeros(size, weights.dtype), self.y
         # With covariates, a second round clears the rounding that huge weights would magnify.
         for last in (False, True)[2 - min(size, 2) :]:
-            change = solve(root, projections(self.columns, weights * residuals, used))
+            change = solve(root, projections(self.columns, summed * residuals, used))
             change = change if last else lax.stop_gradient(change)  # one is exact from any start
             coef, residuals = coef + change, residuals - matmul(self.columns.T, change)
         return _WeightedFit(unit, weights, root, coef, residuals)
@@ -106,17 +109,13 @@ class NormalLikelihood(Likelihood):
         fit = self._regress(spread)
         return Node(spread, fit.coef, fit.root * jnp.sqrt(fit.unit))
 
-    def _total(self, terms: Array) -> Array:
-        """A sum over the informative units. XLA's CPU code is also faster for the `where`."""
-        return jnp.sum(jnp.where(self.variance < jnp.inf, terms, 0))
-
     def pearson(self, spread: Array) -> Array:
         fit = self._regress(spread)
-        return self._total(fit.weights * fit.residuals * fit.residuals) * (1 / fit.unit)
+        return self.weighting.total(fit.weights * fit.residuals * fit.residuals) * (1 / fit.unit)
 
     def value(self, spread: Array, restricted: bool) -> Array:
-        total = jnp.where(self.variance < jnp.inf, self.variance + spread, 1)
-        value = -0.5 * (jnp.sum(jnp.log(total)) + self.pearson(spread))
+        total = jnp.where(self.weighting.used, self.variance + spread, 1)
+        value = -0.5 * (self.weighting.total(jnp.log(total)) + self.pearson(spread))
         return value + log_diagonal(self.node(spread, True).coef_root) if restricted else value
 
     def score(self, spread: Array, per: Array, restricted: bool) -> Array:
@@ -124,14 +123,14 @@ class NormalLikelihood(Likelihood):
         terms = fit.weights * fit.residuals**2 * (1 / fit.unit) - 1
         if restricted:
             terms += fit.weights * squared_norms(matmul(fit.root, self.columns))
-        return 0.5 * self._total(fit.weights * terms) * (per / fit.unit)
+        return 0.5 * self.weighting.total(fit.weights * terms) * (per / fit.unit)
 
     def integrated(self, spread: Array, peak: tuple[Node, Array] | None) -> tuple[Node, Array]:
         node = self.node(spread, True)
         return node, _gain(self, node, peak[0] if peak else node)
 
     def log_reference_ratio(self, node: Node) -> Array:
-        return log_reference_ratio(self.variance, node.spread, self.variance < jnp.inf, False)
+        return log_reference_ratio(self.variance, node.spread, self.weighting, tapered=False)
 
     def _log_ratio(self, node: Node, reference: Node) -> Array:
         # Every term is a difference in its own right, and all those in a sum have one sign.
@@ -142,7 +141,7 @@ class NormalLikelihood(Likelihood):
         residuals = self.y - matmul(self.columns.T, low.coef)
         moved = matmul(self.columns.T, high.coef - low.coef)
         gain = (growth * residuals**2 + moved**2) * reciprocal(self.variance + high.spread)
-        change = 0.5 * jnp.sum(jnp.where(self.variance < jnp.inf, gain, 0) - jnp.log1p(growth))
+        change = 0.5 * self.weighting.total(gain - jnp.log1p(growth))
         return (
             jnp.where(rising, change, -change)
             + log_diagonal(node.coef_root)
@@ -157,7 +156,9 @@ class NormalLikelihood(Likelihood):
         """DerSimonian and Laird's estimate."""
         zero = jnp.zeros_like(self.floor)
         fit = self._regress(zero)
-        trace = jnp.sum(fit.weights * _one_minus_leverage(fit, self.columns))
+        summed = self.weighting.repeated(fit.weights)
+        own = _one_minus_leverage(fit._replace(weights=summed), self.columns)
+        trace = jnp.sum(summed - fit.weights + fit.weights * own)
         return (self.pearson(zero) - self.residual_df) * fit.unit / jnp.where(trace > 0, trace, 1)
 
 

@@ -4,11 +4,14 @@ from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxeb.core.arrays import ArrayLike
 from jaxeb.distributions.base import Affine, Distribution
+from jaxeb.distributions.host import HostMixture
 from jaxeb.distributions.normal import Gaussian
+from jaxeb.families.conjugate.learner import ConjugateLearner
 from jaxeb.families.conjugate.likelihood import Likelihood, Mix, Node, Posteriors, WorkingModel
 from jaxeb.families.conjugate.prior import ConjugatePrior
 from jaxeb.families.normal.likelihood import (
@@ -17,11 +20,14 @@ from jaxeb.families.normal.likelihood import (
     working_scale,
     working_variance,
 )
+from jaxeb.model.fields import SPREAD, declared
+from jaxeb.model.learner import register
 from jaxeb.model.predictor import Design
 from jaxeb.model.units import Units
 from jaxeb.numerics.linalg import matmul, squared_norms
 from jaxeb.numerics.special import safe_sqrt, shares
 from jaxeb.numerics.stirling import HALF_LOG_TWO_PI
+from jaxeb.numerics.weighting import Weighting
 from jaxeb.observations.base import Observation
 from jaxeb.observations.normal import Normal
 from jaxeb.runtime.arrays import Shape
@@ -43,14 +49,14 @@ class NormalPrior(ConjugatePrior):
         Array([ 1., -2.], dtype=float32)
     """
 
-    mean: Array | None
-    variance: Array | None
-    coef: Array | None
+    mean: Array | None = declared()
+    variance: Array | None = declared(SPREAD, domain="positive")
+    coef: Array | None = declared(ndim=1)
 
     observation: ClassVar[type[Observation]] = Normal
     methods: ClassVar[tuple[str, ...]] = ("bayes", "adm", "reml", "ml", "pm", "dl")
     spread_name: ClassVar[str] = "variance"
-    field_domains: ClassVar[dict[str, str]] = {"variance": "positive"}
+    has_centre: ClassVar[bool] = True
 
     def __init__(
         self,
@@ -70,30 +76,41 @@ class NormalPrior(ConjugatePrior):
         mean, variance = self.given["mean"], self.given["variance"]
         return mean + safe_sqrt(variance) * jax.random.normal(key, shape, variance.dtype)
 
+    def host_distribution(self, data: Observation, shift: np.ndarray) -> HostMixture:
+        mean, variance = (
+            np.asarray(self.given[name], float)[None] for name in ("mean", "variance")
+        )
+        return HostMixture(shift, mean, np.sqrt(variance), np.ones(1))
+
     def design(self) -> Design:
         return Design(self.mean, self.coef)
 
     def likelihood(self, units: Units) -> Likelihood:
         data = _normal(units)
-        scale = working_scale(data, self.variance)
+        scale = working_scale(data, self.variance, units.weighting)
         variance = working_variance(data, scale)
         floor = lax.stop_gradient(jnp.min(variance))
         floor = jnp.where(floor < jnp.inf, floor, 1)
-        weights = floor / lax.stop_gradient(variance)
+        weighting = Weighting(variance < jnp.inf, units.weights)
+        weights = lax.stop_gradient(weighting.repeated(floor / variance))
         design = Design.of(units, self.mean, self.coef, weights)
         y = jnp.where(variance < jnp.inf, data.y - design.known(units), 0)
 
         # Measured from their weighted mean, the most precise estimates keep all their digits.
-        level = lax.stop_gradient(jnp.sum(weights * y) / jnp.maximum(jnp.sum(weights), 1))
+        level = lax.stop_gradient(jnp.sum(weights * y) / jnp.maximum(jnp.sum(weights), 1e-10))
         level *= self.mean is None
         return NormalLikelihood.of(
             NormalModel(design, level, scale),
             y=jnp.where(variance < jnp.inf, (y - level) / scale, 0),
             variance=variance,
             columns=design.columns(units),
-            count=jnp.sum(data.observed, dtype=data.dtype),
+            weighting=weighting,
+            count=units.count,
             floor=floor,
         )
+
+
+register(Normal, NormalPrior, ConjugateLearner())
 
 
 def _normal(units: Units) -> Normal:

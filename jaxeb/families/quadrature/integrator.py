@@ -12,10 +12,10 @@ from jax import Array, lax
 from jaxeb.core.pytree import Pytree
 from jaxeb.distributions.base import Component
 from jaxeb.families.quadrature.panels import POINTS_PER_PANEL, Panels
+from jaxeb.model.predictor import centres
 from jaxeb.model.prior import Prior
 from jaxeb.model.units import Units
 from jaxeb.numerics.landmarks import contours, mode
-from jaxeb.numerics.linalg import matmul
 from jaxeb.numerics.order import sort_few
 from jaxeb.numerics.special import safe_sqrt
 from jaxeb.observations.base import Observation
@@ -77,14 +77,8 @@ class Integrator(Pytree):
 
     def joint(self, prior: Prior) -> Joint:
         """The density under `prior`, moved by the covariates and the offset."""
-        data, covariates, offset = self.units.data, self.units.covariates, self.units.offset
         # Units that share one prior share the search for its peak and its contours.
-        shift = jnp.zeros(1, data.dtype) if offset is None else offset
-        return Joint(
-            data,
-            prior,
-            shift if covariates is None else shift + matmul(covariates, prior.given["coef"]),
-        )
+        return Joint(self.units.data, prior, centres(self.units, coef=prior.given.get("coef")))
 
     def centre(self, prior: Prior) -> Array:
         """The peak of each unit's prior, on the link's scale."""

@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array, lax
-from jax.scipy.special import ndtri
 
 from jaxeb.core.pytree import Pytree, static
 from jaxeb.core.status import Status, status_of
@@ -16,19 +15,20 @@ from jaxeb.distributions.base import Distribution
 from jaxeb.distributions.gamma_beta import Unlinked
 from jaxeb.distributions.mixture import Family, Mixture, draw_index
 from jaxeb.distributions.normal import Gaussian
-from jaxeb.families.conjugate.prior import ConjugatePrior
 from jaxeb.families.quadrature.integrator import POINTS_PER_UNIT, Integrated, Integrator
 from jaxeb.families.quadrature.panels import Panels
 from jaxeb.model.coordinates import Coordinates
 from jaxeb.model.hyperpriors import Hyperprior
-from jaxeb.model.learner import FittedPrior, Intervals, Options, learn
+from jaxeb.model.learner import FittedPrior, Intervals, Learner, Options, register
+from jaxeb.model.predictor import centres
 from jaxeb.model.prior import Prior
 from jaxeb.model.units import Units
 from jaxeb.numerics.climb import climb, implicit_maximum
 from jaxeb.numerics.cubature import MOST_LATTICE_AXES, cubature
-from jaxeb.numerics.linalg import diagonal, inverse_cholesky, matmul
+from jaxeb.numerics.linalg import inverse_cholesky, matmul
 from jaxeb.numerics.profiles import natural_axes
 from jaxeb.numerics.special import safe_sqrt
+from jaxeb.observations.base import Observation
 from jaxeb.runtime.blocks import one_at_a_time
 from jaxeb.runtime.loops import batch_max, remembered, select
 
@@ -46,8 +46,7 @@ class QuadratureObjective(Pytree):
 
     @property
     def count(self) -> Array:
-        data = self.integrator.units.data
-        return jnp.maximum(jnp.sum(data.observed, dtype=data.dtype), 1)
+        return jnp.maximum(self.integrator.units.count, 1)
 
 
 def _log_total(posterior: Panels) -> Array:
@@ -55,16 +54,16 @@ def _log_total(posterior: Panels) -> Array:
 
 
 def _value(x: Array, objective: QuadratureObjective) -> Array:
-    prior, data = objective.coordinates.filled(x), objective.integrator.units.data
-    value = jnp.sum(jnp.where(data.observed, objective.integrator.summarise(prior, _log_total), 0))
-    if (
-        objective.bayes
-        and isinstance(prior, ConjugatePrior)
-        and prior.spread_name in objective.coordinates.names
-    ):
-        spread = prior.given[prior.spread_name]
+    prior, weighting = objective.coordinates.filled(x), objective.integrator.units.weighting
+    value = weighting.total(objective.integrator.summarise(prior, _log_total))
+    if objective.bayes and prior.spread_name in objective.coordinates.prior.unknown:
+        spread = prior.given_spread
         value += jnp.log(spread) + (objective.hyperprior or prior.simple_hyperprior)(spread)
     return value / objective.count
+
+
+def _domains(prior: Prior) -> list[str]:
+    return [prior.fields()[name].domain for name in prior.unknown]
 
 
 def _start(objective: QuadratureObjective, scatter: Array) -> Array:
@@ -85,7 +84,7 @@ def _start(objective: QuadratureObjective, scatter: Array) -> Array:
         ],
         "probability": [0, level, -2, 2, -4, 4],
     }
-    domains = [coordinates.prior.field_domains.get(name, "real") for name in coordinates.names]
+    domains = _domains(coordinates.prior)
     table = jnp.array([choices[domain] for domain in domains], level.dtype).reshape(-1, 6)
     slopes = jnp.zeros(0 if coordinates.centre is None else len(coordinates.centre), level.dtype)
 
@@ -111,7 +110,7 @@ def _search(
 ) -> tuple[Array, Array, Array]:
     """The peak, which of its coordinates are not held at a bound, and whether it was reached."""
     coordinates, start = objective.coordinates, _start(objective, scatter)
-    constrained = [coordinates.link(name).lowest == 0 for name in coordinates.names]
+    constrained = [domain != "real" for domain in _domains(coordinates.prior)]
     constrained += [False] * (len(start) - len(constrained))
     reach = np.where(constrained, _RANGE, np.inf).astype(start.dtype)
     value = partial(_value, objective=objective)
@@ -119,49 +118,59 @@ def _search(
     return x, (jnp.abs(x - start) < 0.999 * reach) & ~skip, converged
 
 
-@learn.register
-def learn_by_quadrature(
-    prior: Prior, units: Units, method: str, options: Options
-) -> tuple[FittedPrior, Prior, Array]:
-    """Climb to a local maximum; under "bayes", integrate around it as well."""
-    data, (level, scatter) = units.data, _level_and_scatter(units)
-    working, pooled = prior, jnp.array(True)
-    if isinstance(prior, ConjugatePrior) and prior.spread is not None:
-        # Quadrature needs a prior of some width, and no pooling needs no prior.
-        pooled = prior.spread < jnp.inf
-        least = jnp.finfo(data.dtype).eps * (scatter**2 + 1e-2 * level**2)
-        working = prior._replace(
-            **{prior.spread_name: jnp.where(pooled, jnp.maximum(prior.spread, least), 1)}
+class QuadratureLearner(Learner):
+    """The fallback, for a pair with no closed form."""
+
+    def methods(self, prior: Prior) -> tuple[str, ...]:
+        return ("bayes", "ml") if prior.spread_name else prior.methods
+
+    def learn(
+        self, prior: Prior, units: Units, method: str, options: Options
+    ) -> tuple[FittedPrior, Prior, Array]:
+        """Climb to a local maximum; under "bayes", integrate around it as well."""
+        data, (level, scatter) = units.data, _level_and_scatter(units)
+        working, pooled = prior, jnp.array(True)
+        if prior.spread_name and prior.given_spread is not None:
+            # Quadrature needs a prior of some width, and no pooling needs no prior.
+            pooled = prior.given_spread < jnp.inf
+            least = jnp.finfo(data.dtype).eps * (scatter**2 + 1e-2 * level**2)
+            working = prior._replace(
+                **{prior.spread_name: jnp.where(pooled, jnp.maximum(prior.given_spread, least), 1)}
+            )
+
+        coordinates = Coordinates.of(working, units, level, scatter)
+        objective = QuadratureObjective(
+            coordinates, Integrator.of(units, level), options.hyperprior, method == "bayes"
         )
+        if not coordinates.size:
+            nothing = jnp.zeros(0, data.dtype)
+            known = FittedByQuadrature(pooled, coordinates, nothing, nothing > 0)
+            return known, prior, jnp.int32(Status.OK)
 
-    coordinates = Coordinates.of(working, units)
-    objective = QuadratureObjective(
-        coordinates, Integrator.of(units, level), options.hyperprior, method == "bayes"
-    )
-    if not coordinates.size:
-        nothing = jnp.zeros(0, data.dtype)
-        known = FittedByQuadrature(pooled, coordinates, level, nothing, nothing > 0)
-        return known, prior, jnp.int32(Status.OK)
+        needed = coordinates.size + (2 if objective.bayes and options.hyperprior is None else 0)
+        too_few = units.count < needed
+        search = partial(_search, options.optimizer)
+        x, free, converged = one_at_a_time(search, lax.stop_gradient(objective), scatter, too_few)
+        x = implicit_maximum(_value, x, objective, free)
+        status = status_of(too_few, converged, ~free.all())
+        learned = FittedByQuadrature(pooled & ~too_few, coordinates, x, free)
+        filled = prior._replace(**coordinates.fields(x))
+        return _with_points(learned, objective) if objective.bayes else learned, filled, status
 
-    needed = coordinates.size + (2 if objective.bayes and options.hyperprior is None else 0)
-    too_few = jnp.sum(data.observed) < needed
-    search = partial(_search, options.optimizer)
-    x, free, converged = one_at_a_time(search, lax.stop_gradient(objective), scatter, too_few)
-    x = implicit_maximum(_value, x, objective, free)
-    status = status_of(too_few, converged, ~free.all())
-    learned = FittedByQuadrature(pooled & ~too_few, coordinates, level, x, free)
-    filled = prior._replace(**coordinates.fields(coordinates.linked(x)))
-    return _with_points(learned, objective) if objective.bayes else learned, filled, status
+
+register(Observation, Prior, QuadratureLearner())
 
 
 def _level_and_scatter(units: Units) -> tuple[Array, Array]:
     """Roughly where the units lie on the link's scale, and how widely."""
-    data, offset = lax.stop_gradient((units.data, units.offset))
+    units = lax.stop_gradient(units)
+    data = units.data
     estimates, errors = data.normal_approximation()
-    estimates -= 0 if offset is None else offset
+    estimates -= centres(units)
     # Units whose likelihood has no clear peak should not set the scale.
     smallest = jnp.min(jnp.where(data.observed, errors, jnp.inf))
     weights = jnp.where(data.observed, 1 / jnp.hypot(1, errors / smallest), 0)
+    weights = units.weighting.repeated(weights)
     weights /= jnp.maximum(jnp.sum(weights), 1e-30)
     level = jnp.sum(weights * estimates)
     return level, jnp.sum(weights * (jnp.abs(estimates - level) + errors)) + ~data.observed.any()
@@ -195,16 +204,12 @@ def _with_points(
         objective.count * lax.map(jax.checkpoint(lambda x: _value(x, objective)), points) + volumes
     )
     learned = learned._replace(root=root, points=points, weights=_normalised(logs))
-    prior, data = objective.coordinates.prior, objective.integrator.units.data
-    if (
-        objective.hyperprior is not None
-        or not isinstance(prior, ConjugatePrior)
-        or prior.spread is not None
-    ):
+    prior, units = objective.coordinates.prior, objective.integrator.units
+    if objective.hyperprior is not None or prior.given_spread is not None:
         return learned
-    spreads = jax.vmap(lambda x: objective.coordinates.filled(x).given[prior.spread_name])(points)
-    noise = lax.stop_gradient(data).normal_approximation()[1] ** 2
-    logs += jax.vmap(lambda x: prior.simple_reference_ratio(x, noise, data.observed))(spreads)
+    spreads = jax.vmap(lambda x: objective.coordinates.filled(x).given_spread)(points)
+    noise = lax.stop_gradient(units.data).normal_approximation()[1] ** 2
+    logs += jax.vmap(lambda x: prior.simple_reference_ratio(x, noise, units.weighting))(spreads)
     return learned._replace(reference_weights=_normalised(logs))
 
 
@@ -245,7 +250,6 @@ class FittedByQuadrature(FittedPrior):
     """
 
     coordinates: Coordinates
-    level: Array
     x: Array
     free: Array
     root: Array | None = None
@@ -256,7 +260,7 @@ class FittedByQuadrature(FittedPrior):
     values_per_draw: ClassVar[int] = POINTS_PER_UNIT
 
     def _family(self, units: Units) -> _Posteriors:
-        return _Posteriors(self.coordinates, Integrator.of(units, self.level))
+        return _Posteriors(self.coordinates, Integrator.of(units, self.coordinates.origin))
 
     def _mix(self, family: Any, observed: Array) -> Mixture:
         assert self.weights is not None
@@ -266,6 +270,10 @@ class FittedByQuadrature(FittedPrior):
         points = jnp.where(used[:, None], self.points, self.x)  # type: ignore[arg-type]
         reach = jnp.ones_like(weights)
         return Mixture(family, points, weights, reach, jnp.array(True), others, observed)
+
+    @property
+    def requested(self) -> Prior:
+        return self.coordinates.prior
 
     def centre(self, units: Units) -> Array:
         centre = self._family(units).integrator.centre(self.coordinates.filled(self.x))
@@ -312,14 +320,7 @@ class FittedByQuadrature(FittedPrior):
         if not self.x.size:
             return {}
         likelihood = QuadratureObjective(
-            self.coordinates, Integrator.of(training, self.level), None, False
+            self.coordinates, Integrator.of(training, self.coordinates.origin), None, False
         )
         root = _root(likelihood, self.x, self.free) if self.root is None else self.root
-        linked, roots = self.coordinates.linked(self.x), jax.vmap(self.coordinates.linked)(root)
-        margin = jnp.where(
-            self.pooled, -ndtri(tail) * jnp.sqrt(diagonal(matmul(roots.T, roots))), jnp.inf
-        )
-        estimate, lower, upper = (
-            self.coordinates.fields(x) for x in (linked, linked - margin, linked + margin)
-        )
-        return {name: (estimate[name], lower[name], upper[name]) for name in estimate}
+        return self.coordinates.wald_limits(self.x, root, tail, self.pooled)

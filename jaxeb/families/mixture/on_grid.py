@@ -1,0 +1,75 @@
+"""Mixtures whose components lie along a grid."""
+
+from typing import ClassVar, Self
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxeb.core.checks import Check
+from jaxeb.core.pytree import static
+from jaxeb.families.mixture.components import Components
+from jaxeb.families.mixture.grids import ordered, support_grid
+from jaxeb.families.mixture.outliers import OutlierTail
+from jaxeb.families.mixture.pilot import PilotEstimates
+from jaxeb.families.mixture.prior import MixturePrior
+from jaxeb.model.fields import NOT_NEGATIVE, declared
+from jaxeb.model.units import Units
+from jaxeb.runtime.arrays import is_traced
+
+
+class OnGrid(MixturePrior):
+    """A mixture whose components lie along a `support`, each with the sd `bandwidth`."""
+
+    support: Array | None = declared(ndim=1, length="size", estimated=False)
+    bandwidth: Array | None = declared(NOT_NEGATIVE, estimated=False)
+    _discrete: bool | None = static(default=None, init=False)  # set only inside `fit`
+
+    on_grid: ClassVar[bool] = True
+
+    def checks_on(self, units: Units) -> list[Check]:
+        low, high = units.data.link.lowest, units.data.link.highest
+        message = f"θ for {type(units.data).__name__} data lies between {low:g} and {high:g}."
+        if self.support is None:
+            return []
+        return [
+            Check("support", (self.support >= low) & (self.support <= high), message, self.support)
+        ]
+
+    @property
+    def typical_sd(self) -> Array:
+        return self.given["bandwidth"]
+
+    def matched_to(self, units: Units) -> Self:
+        # Knowing that there is no smoothing spares its quadrature, and changes no result.
+        known = self.bandwidth is not None and not is_traced(self.bandwidth)
+        discrete = known and not np.any(np.asarray(self.bandwidth))
+        return super().matched_to(units)._replace(_discrete=discrete or None)
+
+    def for_users(self) -> Self:
+        return self._replace(_discrete=None)
+
+    def gridded(self, units: Units, pilot: PilotEstimates) -> Self:
+        if self.support is not None and self.bandwidth is not None:
+            return self
+        support, bandwidth, values = self.support, self.bandwidth, ordered(pilot)
+        spacing = jnp.zeros_like(pilot.count)
+        if support is None:
+            support, spacing = support_grid(units, pilot, values, vars(self)["size"])
+        if bandwidth is None:
+            # Any narrower, and the prior would draw precise units towards the grid's points.
+            bandwidth = jnp.maximum(self._smoothing(pilot, values), 0.6 * spacing)
+        return self._replace(support=support, bandwidth=bandwidth)
+
+    def with_outliers(self, tail: OutlierTail) -> Self:
+        # A bandwidth of 0 asks for θ to lie on the grid.
+        weight = jnp.where(self.given["bandwidth"] > 0, tail.weight, 0)
+        return super().with_outliers(tail._replace(weight=weight))
+
+    def _smoothing(self, pilot: PilotEstimates, values: Array) -> Array | float:
+        """The default bandwidth on a fine enough grid, given the `ordered` estimates."""
+        return 0.0
+
+    def components(self, unit: Array) -> Components:
+        variances = None if self._discrete else (self.given["bandwidth"][None] / unit) ** 2
+        return Components(self.given["support"], variances, unit)
