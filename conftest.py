@@ -1,15 +1,21 @@
 """Settings for the tests and for the examples in docstrings and docs."""
 
 import gc
+import os
+from pathlib import Path
 
-import jax
 import pytest
 
-# Compiling is most of the suite's time, and its workers and reruns can share that.
-jax.config.update("jax_compilation_cache_dir", ".pytest_cache/jax")
-jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.3)
-jax.config.update("jax_traceback_in_locations_limit", 0)
+# Compiling is most of the suite's time. Through the environment, the workers, the examples' own
+# processes and later runs all share it. LLVM's first level compiles sooner, and runs as fast.
+CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"), "jaxeb-tests")
+os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(CACHE))
+os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.05")
+os.environ.setdefault("JAX_TRACEBACK_IN_LOCATIONS_LIMIT", "0")
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=1")
 gc.set_threshold(100_000, 50, 100)  # tracing makes millions of small objects
+
+import jax  # noqa: E402 - it reads the environment
 
 
 @pytest.fixture

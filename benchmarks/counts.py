@@ -1,16 +1,13 @@
 """Counts, proportions and variances against statsmodels, VGAM and limma.
 
-The R peers are skipped if `Rscript` is missing.
+An R peer that is not installed is skipped.
 """
 
-import shutil
-import subprocess
-import tempfile
 import warnings
-from pathlib import Path
 
 import numpy as np
 from harness import header, measure, row
+from r_bridge import rscript, time_job
 from statsmodels.discrete.discrete_model import NegativeBinomial
 
 import jaxeb as eb
@@ -19,28 +16,11 @@ DATASETS, UNITS, PEER_DATASETS = 4000, 30, 100
 rng = np.random.default_rng(0)
 
 VGAM = """
-suppressMessages(library(VGAM))
 y <- matrix(a, ncol = 30, byrow = TRUE); n <- matrix(b, ncol = 30, byrow = TRUE)
 job <- function() sapply(seq_len(nrow(y)), function(i) as.numeric(logLik(suppressWarnings(
   vglm(cbind(y[i, ], n[i, ] - y[i, ]) ~ 1, betabinomial)))))
 """
-LIMMA = "job <- function() limma::squeezeVar(a, df = b[1])$var.post"
-
-
-def in_r(script, a, b):
-    """The best of two timings of the script's `job()`, and its result."""
-    with tempfile.TemporaryDirectory() as folder:
-        np.concatenate([a, b], axis=None, dtype=float).tofile(Path(folder, "in"))
-        program = f"""
-        x <- readBin("in", "double", {2 * a.size}); a <- head(x, {a.size}); b <- tail(x, {a.size})
-        {script}
-        seconds <- min(replicate(2, system.time(result <<- job())[["elapsed"]]))
-        writeBin(c(seconds, result), "out")
-        """
-        Path(folder, "job.R").write_text(program)
-        subprocess.run(["Rscript", "job.R"], cwd=folder, check=True)
-        seconds, *result = np.fromfile(Path(folder, "out"))
-    return seconds, np.array(result)
+LIMMA = "job <- function() limma::squeezeVar(s2, df = 4)$var.post"
 
 
 def assert_as_good(ours, theirs):
@@ -84,7 +64,7 @@ def binomial():
     ours = measure(
         lambda: eb.fit(eb.Binomial(successes, trials=trials), eb.BetaPrior(), method="ml")
     )
-    seconds, maxima = in_r(VGAM, successes[:PEER_DATASETS], trials[:PEER_DATASETS])
+    seconds, maxima = time_job("VGAM", VGAM, a=successes[:PEER_DATASETS], b=trials[:PEER_DATASETS])
     assert_as_good(ours.result.log_marginal, maxima)
     row('Beta-binomial `"ml"`; VGAM', ours, seconds * DATASETS / PEER_DATASETS)
 
@@ -95,7 +75,7 @@ def variances():
     ours = measure(
         lambda: eb.fit(eb.SampleVariance(single, df=4), eb.InverseGammaPrior(), method="moments")
     )
-    seconds, moderated = in_r(LIMMA, s2, np.full_like(s2, 4))
+    seconds, moderated = time_job("limma", LIMMA, s2=s2)
     np.testing.assert_allclose(ours.result.mean, moderated, rtol=2e-3)
     row('`"moments"` on 10⁶ variances; limma', ours, seconds)
 
@@ -105,6 +85,7 @@ if __name__ == "__main__":
         f"{DATASETS:,} datasets of {UNITS}; peers that loop are timed on {PEER_DATASETS} and scaled"
     )
     poisson()
-    if shutil.which("Rscript"):
+    if rscript("VGAM"):
         binomial()
+    if rscript("limma"):
         variances()

@@ -1,26 +1,22 @@
 """The NPMLE against mixsqp, and the scale mixture against ashr and ashrink: the whole job.
 
-    python benchmarks/mixtures.py [mixsqp | ashr | ashrink] [largest k] [smallest k]
+    python benchmarks/run.py mixtures [mixsqp | ashr | ashrink] [largest k] [smallest k]
 
 Both sides get the same grid and maximise the same likelihood. The R peers need `Rscript` on the
 path, or its path in $RSCRIPT; a peer that is not installed is skipped.
 """
 
 import importlib.util
-import os
-import shutil
-import subprocess
 import sys
-import tempfile
 import time
 from pathlib import Path
 
 import numpy as np
 from harness import header, measure, row
+from r_bridge import rscript, time_job
 
 import jaxeb as eb
 
-RSCRIPT = shutil.which(os.environ.get("RSCRIPT", "Rscript"))
 TRUTHS = {
     "sparse": lambda rng, shape: np.where(rng.random(shape) < 0.9, 0, rng.normal(0, 3, shape)),
     "two-point": lambda rng, shape: rng.choice([-2.0, 2.0], shape),
@@ -40,8 +36,7 @@ JOBS = {
 def installed(peer):
     if peer == "ashrink":
         return importlib.util.find_spec(peer) is not None
-    probe = [RSCRIPT, "-e", f"library({peer})"]
-    return RSCRIPT and subprocess.run(probe, capture_output=True, check=False).returncode == 0
+    return rscript(peer)
 
 
 def run_peer(peer, y, se, grid):
@@ -54,13 +49,10 @@ def run_peer(peer, y, se, grid):
             ashrink.fit(y, se, scales=grid[1:], tol=1e-5).posterior_mean for y, se, grid in rows
         ]
         return time.perf_counter() - start, np.reshape(means, y.shape)
-    with tempfile.TemporaryDirectory() as folder:
-        for name, values in {"y": y, "se": se, "grid": grid}.items():
-            values.tofile(Path(folder, name))
-        script, sizes = Path(__file__).with_name("mixture_peers.R"), (y.shape[-1], grid.shape[-1])
-        subprocess.run([RSCRIPT, script, peer, folder, *map(str, sizes)], check=True)
-        result = np.fromfile(Path(folder, "result"))
-    return result[0], result[1:].reshape(y.shape)
+    script = Path(__file__).with_name("mixture_peers.R").read_text()
+    job = f"job <- function() sapply(seq_len(ncol(y)), by_{peer})"
+    seconds, means = time_job(peer, script + job, y=y, se=se, grid=grid, k=y.shape[-1])
+    return seconds, means.reshape(y.shape)
 
 
 def compare(peer, shape, size, truth):

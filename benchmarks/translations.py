@@ -4,13 +4,11 @@ Each R package is looked for with `Rscript` and with $RSCRIPT. One that is missi
 Name some of metafor, ashr, limma and pymare to run only those.
 """
 
-import os
-import shutil
-import subprocess
 import sys
 
 import jax
 import numpy as np
+import r_bridge
 from scipy import stats
 
 import jaxeb as eb
@@ -18,26 +16,6 @@ import jaxeb as eb
 jax.config.update("jax_enable_x64", True)
 rng = np.random.default_rng(0)
 trials = eb.datasets.bcg()
-
-
-def in_r(package, setup, expressions, **vectors):
-    """The value of each R expression, or None if the package is not installed."""
-    lines = [f"suppressMessages(library({package}))"]
-    for name, values in vectors.items():
-        lines += [f"{name} <- c(", ",\n".join(map(str, np.ravel(values))), ")"]
-    lines += [setup, *(f'cat(sprintf("%.17g", unlist({x})), "\\n")' for x in expressions)]
-    for command in filter(shutil.which, ["Rscript", os.environ.get("RSCRIPT", "Rscript")]):
-        if subprocess.run([command, "-e", lines[0]], capture_output=True).returncode == 0:
-            done = subprocess.run(
-                [command, "-"],
-                input="\n".join(lines),
-                stdout=subprocess.PIPE,
-                text=True,
-                check=True,
-            )
-            return [np.array(line.split(), float) for line in done.stdout.splitlines()]
-    print(f"{package} is not installed")
-    return None
 
 
 def compare(peer, ours, theirs):
@@ -74,7 +52,11 @@ def metafor():
         'logLik(rma(y, sei=se, method="ML"))': fits["ML"].log_marginal,
     }
     setup = "res <- rma(y, sei=se); mod <- rma(y, sei=se, mods=x)"
-    compare("metafor", ours, in_r("metafor", setup, ours, y=trials["y"], se=trials["se"], x=x))
+    compare(
+        "metafor",
+        ours,
+        r_bridge.evaluate("metafor", setup, ours, y=trials["y"], se=trials["se"], x=x),
+    )
 
 
 def ashr():
@@ -93,7 +75,7 @@ def ashr():
         "get_pm(ash(-y, se, g=get_fitted_g(a), fixg=TRUE))": fit.predict(eb.Normal(-y, se=se)).mean,
     }
     setup = 'a <- ash(y, se, mixcompdist="normal", prior="uniform", mixsd=scales[-1])'
-    compare("ashr", ours, in_r("ashr", setup, ours, y=y, se=se, scales=scales))
+    compare("ashr", ours, r_bridge.evaluate("ashr", setup, ours, y=y, se=se, scales=scales))
 
 
 def limma():
@@ -104,7 +86,7 @@ def limma():
     variances = eb.SampleVariance((control.var(0, ddof=1) + treated.var(0, ddof=1)) / 2, df=4)
     setup = """fit <- lmFit(matrix(samples, ncol=6), cbind(1, rep(0:1, each=3)))
         e <- eBayes(fit); v <- squeezeVar(fit$sigma^2, fit$df.residual)"""
-    if not (spline := in_r("splines", "", ["ns(average, df=3)"], average=average)):
+    if not (spline := r_bridge.evaluate("splines", "", ["ns(average, df=3)"], average=average)):
         return
     fit = eb.fit(variances, eb.InverseGammaPrior(), method="moments")
     test, trend = (
@@ -123,7 +105,7 @@ def limma():
         "eBayes(fit, trend=TRUE)$t[, 2]": trend.t,
         'topTable(e, 2, Inf, sort.by="none")$adj.P.Val': adjusted,
     }
-    compare("limma", ours, in_r("limma", setup, ours, samples=samples))
+    compare("limma", ours, r_bridge.evaluate("limma", setup, ours, samples=samples))
 
 
 def pymare():

@@ -39,6 +39,7 @@ from jaxeb.rules.strawderman import (
     strawderman_properties,
 )
 from jaxeb.rules.tweedie import tweedie, tweedie_natural
+from jaxeb.storage.files import load, save
 
 __all__ = [
     "BetaPrior",
@@ -74,12 +75,14 @@ __all__ = [
     "hudson_berger",
     "implied_variance",
     "james_stein",
+    "load",
     "missing_mass",
     "moderated_t",
     "morris_minimax",
     "plot",
     "ranks",
     "robbins",
+    "save",
     "strawderman",
     "strawderman_properties",
     "sure",

@@ -29,3 +29,10 @@ def test_no_modules_import_each_other_even_for_types():
     }
     order = list(TopologicalSorter(imports).static_order())  # a cycle raises
     assert order.index("jaxeb.core.pytree") < order.index("jaxeb.fitting.result")
+
+
+def test_nothing_tests_a_modules_name_or_asks_which_prior_it_has():
+    for path in (ROOT / "jaxeb").rglob("*.py"):
+        text = path.read_text(encoding="utf-8")
+        assert "jaxeb." not in re.findall(r'startswith\("(.*?)"', text), path
+        assert not re.search(r"isinstance\([^,]+, [\w |]*\wPrior", text), path

@@ -1,6 +1,8 @@
 """Frozen dataclasses that register themselves as pytrees."""
 
+import contextlib
 import dataclasses
+import json
 from collections.abc import Iterable
 from typing import Any, Self, dataclass_transform
 
@@ -12,14 +14,21 @@ def static(**options: Any) -> Any:
     return dataclasses.field(metadata={"static": True}, **options)
 
 
+STORED: dict[str, type["Pytree"]] = {}
+"""The classes that a saved file may hold, by the names that it gives them."""
+
+
 @dataclass_transform(frozen_default=True, field_specifiers=(static, dataclasses.field))
 class Pytree:
     """Base class: every subclass is a frozen dataclass and a pytree.
 
     Rebuilding one from its leaves skips `__init__`, so transformations never convert or validate.
+
+    A class that a fit can hold gives `stored_as`, its name in saved files. That name and the
+    fields' names are a stored format, which only a migration may change.
     """
 
-    def __init_subclass__(cls, **options: Any) -> None:
+    def __init_subclass__(cls, stored_as: str | None = None) -> None:
         # A hand-written `__init__` is inherited; a generated one is generated afresh.
         own_init = "__init__" in vars(cls) or getattr(cls, "_own_init", False)
         cls._own_init = own_init  # type: ignore[attr-defined]
@@ -43,6 +52,16 @@ class Pytree:
             return tree
 
         jax.tree_util.register_pytree_with_keys(cls, flatten_with_keys, unflatten, flatten)
+        if stored_as is not None:
+            STORED[stored_as] = cls
+        # A user's class may be defined twice, as in a notebook. The first keeps the name.
+        with contextlib.suppress(ValueError):
+            jax.export.register_pytree_node_serialization(
+                cls,
+                serialized_name=f"jaxeb: {stored_as or cls.__qualname__}",
+                serialize_auxdata=lambda settings: json.dumps(settings).encode(),
+                deserialize_auxdata=lambda text: tuple(json.loads(text)),
+            )
 
     def _replace(self, **changes: Any) -> Self:
         """A copy with some fields changed, unchecked."""

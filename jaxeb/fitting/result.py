@@ -23,7 +23,7 @@ from jaxeb.runtime.batching import over_datasets
 from jaxeb.runtime.sharding import gathered
 
 
-class Fit(FitState):
+class Fit(FitState, stored_as="Fit"):
     """The posterior of every unit, and what was learned about the prior. A pytree.
 
     Per-unit members have the shape of the data, `(..., k)`; per-dataset ones have the batch shape.
@@ -137,16 +137,26 @@ class Fit(FitState):
         return {name: np.array(gathered(column)) for name, column in columns.items()}
 
     def __repr__(self) -> str:
-        if not all(
-            isinstance(leaf, Array | np.ndarray) for leaf in jax.tree.leaves(self)
-        ) or is_traced(self):
+        arrays = all(isinstance(leaf, Array | np.ndarray) for leaf in jax.tree.leaves(self))
+        if not arrays or is_traced(self) or not self.data.shape[-1]:
             return f"Fit({type(self.prior).__name__}, method={self.method!r})"
         return describe(gathered(self), Fit.table)
+
+    def _without_data(self) -> "Fit":
+        """A copy with no units, which still predicts."""
+        nothing = (slice(None),) * self.status.ndim + (slice(0),)
+        mean, sd = (np.asarray(x)[nothing] for x in (self.mean, self.sd))
+        units = self._training or self._units
+        units = units and units.emptied()
+        return Fit(
+            mean, sd, self.status, self.prior, self.method, self._learned.without_data(), units
+        )
 
     def _each(
         self, member: Callable[..., Any], *own: Any, shared: Any = (), fixed: Any = ()
     ) -> Any:
         """`member(dataset, *own, *shared, *fixed)` for each dataset. `fixed` is static."""
+        self._units.require_data("That result")
         state = (self._units, self._learned, self.status)
         return over_datasets(
             _member, self.status.shape, state, own, shared=(shared,), fixed=(member, *fixed)

@@ -14,7 +14,7 @@ from jaxeb.core.arrays import ArrayLike, as_float, broadcast
 from jaxeb.core.checks import require, require_key, whole_number
 from jaxeb.fitting.prediction import new_units
 from jaxeb.fitting.result import Fit
-from jaxeb.groups.labels import Index, as_list, group_rows, quoted
+from jaxeb.groups.labels import Grouping, Index, as_list, group_rows, quoted
 from jaxeb.groups.layout import Layout, Tile, pick, plan
 from jaxeb.groups.printing import Overview
 from jaxeb.model.prior import Prior
@@ -247,7 +247,17 @@ class GroupedFit(Mapping[Any, Fit]):
     def _whole(self, number: int) -> Fit:
         """A tile's fit with its units, which are padded afresh to save keeping them."""
         units = self._layout.tiles[number].units(self._table)
-        return self._fits[number]._replace(_units=units)
+        return self._fits[number]._replace(_units=units if self._layout.rows else units.emptied())
+
+    def _without_data(self) -> "GroupedFit":
+        """A copy with the groups' priors and no rows, which still predicts."""
+        none = np.zeros(len(self), np.intp)
+        grouping = Grouping(self.labels, none, none, None)
+        tiles = [Tile(grouping, tile.groups, *tile.shape) for tile in self._layout.tiles]
+        fits = [fit._replace(_training=None)._without_data() for fit in self._fits]
+        failed = dict.fromkeys(self._failed, "it could not be fitted.")  # a cause quotes the data
+        moments = self.mean[:0], self.sd[:0]
+        return GroupedFit(self._rows.emptied(), Layout(grouping, tiles), fits, moments, failed)
 
     def _each(self, member: Callable[..., Any], *per_tile: Any) -> Iterator[Any]:
         """`member(fit, *own)` for each tile's fit, and its own part of each argument."""

@@ -15,7 +15,7 @@ from jaxeb.model.units import Units
 from jaxeb.numerics.linalg import matmul
 
 
-class Coordinates(Pytree):
+class Coordinates(Pytree, stored_as="estimated fields"):
     """Lays the unknown fields out along their axes, in order, followed by `coef`.
 
     Attributes:

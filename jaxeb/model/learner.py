@@ -66,6 +66,10 @@ class FittedPrior(Pytree):
         """One joint draw of all the units' θ."""
         raise NotImplementedError
 
+    def without_data(self) -> "FittedPrior":
+        """A copy that holds no unit's own values."""
+        return self
+
     def for_draws(self, key: Array, training: Units) -> "FittedPrior":
         """A copy to call `draws` on, if the prior's error is worked out only when it is needed."""
         return self

@@ -29,7 +29,7 @@ def centres(units: Units, intercept: Array | None = None, coef: Array | None = N
     return sum(parts, jnp.zeros(1, units.data.dtype))
 
 
-class Design(Pytree):
+class Design(Pytree, stored_as="regression"):
     """One dataset's regression, in a basis where its equations are well conditioned.
 
     The basis is a constant under differentiation: results do not depend on it.

@@ -4,6 +4,7 @@ from typing import ClassVar, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxeb.core.arrays import ArrayLike, as_float, broadcast, shape_of
@@ -18,7 +19,7 @@ from jaxeb.runtime.threads import even_length
 MAX_COVARIATES = 500
 
 
-class Units(Pytree):
+class Units(Pytree, stored_as="units"):
     """All that is known about the units: their data, and what moves their priors' centres.
 
     Attributes:
@@ -110,6 +111,14 @@ class Units(Pytree):
     def count(self) -> Array:
         """How many units a prior is learned from."""
         return self.weighting.count(self.data.dtype)
+
+    def emptied(self) -> Self:
+        """A copy with the same batch shape and columns, and no units."""
+        nothing = (slice(None),) * (len(self.data.shape) - 1) + (slice(0),)
+        empty = jax.tree.map(lambda x: np.asarray(x)[nothing], self)
+        return empty._replace(
+            data=empty.data._replace(_columns=self.data._columns), names=self.names
+        )
 
     def require_data(self, what: str) -> None:
         """Refuse to go on if the units were left out when the fit was saved."""

@@ -68,7 +68,7 @@ class Cubature(Pytree):
         return log_weights
 
 
-class Lattice(Cubature):
+class Lattice(Cubature, stored_as="lattice rule"):
     """A Gauss-Hermite rule with `effort` points on each side, or at effort 3, an even one.
 
     Attributes:
@@ -130,7 +130,7 @@ def _lattice_points(dimensions: int, radius: int) -> np.ndarray:
     return points[np.argsort(norms, kind="stable")[: np.sum(norms <= radius + 0.4)]]
 
 
-class Sample(Cubature):
+class Sample(Cubature, stored_as="quasi-random rule"):
     """Quasi-random points, more for each step up in `effort`. The origin has no weight.
 
     Attributes:

@@ -1,12 +1,13 @@
 """Covariance matrices by their roots, which keep twice as many digits of a small eigenvalue."""
 
 from functools import partial
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxeb.core.pytree import Pytree
 from jaxeb.numerics.linalg import diagonal, inverse_cholesky, matmul
 from jaxeb.numerics.special import safe_sqrt
 from jaxeb.runtime.blocks import one_at_a_time
@@ -75,7 +76,7 @@ def cholesky(matrices: Array) -> tuple[Array, Array]:
     return jnp.vectorize(_pivoted_cholesky, signature="(d,d)->(d,d),()")(matrices)
 
 
-class Covariance(NamedTuple):
+class Covariance(Pytree, stored_as="covariance"):
     """A matrix, which carries its derivatives even where it is singular, and a root of it."""
 
     matrix: Array

@@ -49,7 +49,7 @@ def natural_axes(effects: Array) -> Array:
     return jnp.where(orthogonal, rotation, identity)
 
 
-class Profiles(Pytree):
+class Profiles(Pytree, stored_as="axis profiles"):
     """Along each axis, a log density that is linear between knots. Both are `(knots, axes)`."""
 
     knots: Array

@@ -258,7 +258,10 @@ class Observation(Pytree):
         return self._replace(**{self._first_name: self.sample(key, theta).astype(self.dtype)})
 
     def host_threshold(self, value: np.ndarray) -> HostNormal | HostGammaOrBeta:
-        """T on the link's scale, such that P(first field ≤ value | θ) = P(θ < T). On the host."""
+        """T on the link's scale, such that P(first field ≤ value | θ) = P(θ < T). On the host.
+
+        If the first field falls as θ grows, that is the chance of a value at least as large.
+        """
         raise NotImplementedError
 
     def host_noise(self, theta: np.ndarray) -> np.ndarray | None:

@@ -17,7 +17,7 @@ from jaxeb.numerics.stirling import log_binomial
 from jaxeb.observations.base import Observation
 
 
-class Binomial(Observation):
+class Binomial(Observation, stored_as="Binomial"):
     """Successes ~ Binomial(trialsᵢ, θᵢ), where θ is a probability.
 
     Args:

@@ -20,7 +20,7 @@ from jaxeb.runtime.arrays import Shape
 MAX_DIMENSION = 32
 
 
-class MultivariateNormal(Observation):
+class MultivariateNormal(Observation, stored_as="MultivariateNormal"):
     """Vectors yᵢ ~ N(θᵢ, covᵢ), with known covariances and at most 32 coordinates.
 
     Args:

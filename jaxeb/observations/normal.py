@@ -18,7 +18,7 @@ from jaxeb.observations.base import Observation
 _FLOAT32_MAX_RATIO = 1e5
 
 
-class Normal(Observation):
+class Normal(Observation, stored_as="Normal"):
     """Estimates yᵢ ~ N(θᵢ, seᵢ²), with known standard errors.
 
     Args:

@@ -17,7 +17,7 @@ from jaxeb.numerics.stirling import log_poisson
 from jaxeb.observations.base import Observation
 
 
-class Poisson(Observation):
+class Poisson(Observation, stored_as="Poisson"):
     """Counts ~ Poisson(exposureᵢ · θᵢ), where θ is a rate.
 
     Args:

@@ -21,7 +21,7 @@ from jaxeb.observations.base import Observation
 _ROUNDING_DEPTH = math.log(1e8)
 
 
-class SampleVariance(Observation):
+class SampleVariance(Observation, stored_as="SampleVariance"):
     """Sample variances s²ᵢ ~ θᵢ · χ²(dfᵢ)/dfᵢ, where θ is a variance.
 
     Args:

@@ -32,7 +32,8 @@ class _WithPoints(Family):
 
 
 def _mixture(estimate: Estimate, family: Family, observed: Array) -> Mixture:
-    _, peak, nodes, weights, finite_variance = estimate
+    peak, nodes, weights = estimate.peak, estimate.nodes, estimate.weights
+    finite_variance = estimate.finite_variance
     assert nodes is not None
     assert weights is not None
     assert finite_variance is not None

@@ -49,7 +49,7 @@ class ConjugateLearner(Learner):
         return FittedConjugate(pooled, prior, model, estimate), filled, status
 
 
-class FittedConjugate(FittedPrior):
+class FittedConjugate(FittedPrior, stored_as="conjugate fit"):
     """A conjugate prior's family and the nodes that a method chose."""
 
     prior: ConjugatePrior

@@ -21,14 +21,14 @@ from jaxeb.numerics.linalg import matmul
 from jaxeb.numerics.weighting import Weighting
 
 
-class Points(Pytree):
+class Points(Pytree, stored_as="weighted points"):
     """A cubature over the coefficients at one spread, and its points' posterior weights."""
 
     rule: Cubature
     weights: Array
 
 
-class Node(Pytree):
+class Node(Pytree, stored_as="spread node"):
     """One value of the spread, and what the data then say about the coefficients.
 
     Attributes:

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxeb.core.pytree import Pytree
 from jaxeb.core.status import status_of
 from jaxeb.families.conjugate import spread_integral
 from jaxeb.families.conjugate.likelihood import Likelihood, Node
@@ -20,7 +20,7 @@ from jaxeb.numerics.roots import find_root
 _SLOPE_ROUNDING = 1e-3
 
 
-class Estimate(NamedTuple):
+class Estimate(Pytree, stored_as="spread estimate"):
     """What a method learned. A plug-in method gives the peak alone.
 
     Attributes:

@@ -131,7 +131,7 @@ class BinomialBeta(Pair):
         return 1 / (1 + self._trials * spread)
 
 
-class BetaPrior(LinkedPrior):
+class BetaPrior(LinkedPrior, stored_as="BetaPrior"):
     """θᵢ ~ Beta with logit mean logit(`mean`) + covariatesᵢ · coef + offsetᵢ, for `Binomial` data.
 
     A field left as `None` is estimated. A given field is fixed, and has one value per dataset.

@@ -99,7 +99,7 @@ class PoissonGamma(Pair):
         return 1 / (1 + self._mean(shift) * spread)
 
 
-class GammaPrior(LinkedPrior):
+class GammaPrior(LinkedPrior, stored_as="GammaPrior"):
     """θᵢ ~ Gamma with mean `mean` · exp(covariatesᵢ · coef + offsetᵢ), for `Poisson` data.
 
     A field left as `None` is estimated. A given field is fixed, and has one value per dataset.

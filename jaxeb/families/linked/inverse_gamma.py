@@ -134,7 +134,7 @@ def _matched_spread(variance: Array) -> Array:
     return jnp.where(variance > 0, jnp.exp(root) / 2, 0)
 
 
-class InverseGammaPrior(LinkedPrior):
+class InverseGammaPrior(LinkedPrior, stored_as="InverseGammaPrior"):
     """1/θᵢ ~ χ²(d)/(d · scaleᵢ), with d = 1/`dispersion`, for `SampleVariance` data.
 
     Here scaleᵢ = `scale` · exp(covariatesᵢ · coef + offsetᵢ). A fit's `mean` is 1/E[1/θ], which

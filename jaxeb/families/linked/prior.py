@@ -140,7 +140,7 @@ class PairLearner(ConjugateLearner):
         return self.pair.methods
 
 
-class LinkedModel(WorkingModel):
+class LinkedModel(WorkingModel, stored_as="linked regression"):
     """A `LinkedPrior` in one dataset's working coordinates.
 
     Attributes:

@@ -65,7 +65,14 @@ class MixtureLearner(Learner):
 
         filled, pooled = coordinates.filled(x), pilot.count >= _FEWEST_UNITS[method]
         error = location_error(filled, objective) if "mean" in unknown else None
-        learned = FittedMixture(pooled, coordinates, x, method, error, outliers=tail)
+        learned = FittedMixture(
+            pooled,
+            coordinates,
+            x,
+            method,
+            error,
+            outliers=None if tail is None else jnp.stack(tail),
+        )
         status = status_of(~pooled, peak.converged, _is_one_point(filled, coordinates.unit))
         return learned, learned.prior.for_users(), status
 
@@ -91,13 +98,13 @@ def _is_one_point(prior: MixturePrior, unit: Array) -> Array:
     return (-ends[0] == ends[1]) & (spread == 0)
 
 
-class FittedMixture(FittedPrior):
+class FittedMixture(FittedPrior, stored_as="mixture fit"):
     """A mixture prior at its peak.
 
     Attributes:
         location_error: The variance of `mean` in unit², if it is estimated.
         others: Priors that the data would also allow, once `for_draws` has found them.
-        outliers: The tail that "map" puts beside the components.
+        outliers: The `OutlierTail` that "map" puts beside the components.
     """
 
     coordinates: Coordinates
@@ -105,7 +112,7 @@ class FittedMixture(FittedPrior):
     method: str = static()
     location_error: Array | None = None
     others: Alternatives | None = None
-    outliers: OutlierTail | None = None
+    outliers: Array | None = None
 
     draws_at_once: ClassVar[int] = 16  # they share one table
 
@@ -119,7 +126,7 @@ class FittedMixture(FittedPrior):
         prior = self.coordinates.filled(self.x)
         if self.location_error is not None:
             prior = prior._replace(_mean_sd=self.coordinates.unit * jnp.sqrt(self.location_error))
-        return prior if self.outliers is None else prior.with_outliers(self.outliers)
+        return prior if self.outliers is None else prior.with_outliers(OutlierTail(*self.outliers))
 
     def _at_peak(self, units: Units) -> MixturePosteriors:
         return MixturePosteriors.under(self.prior, self.coordinates.unit, units)

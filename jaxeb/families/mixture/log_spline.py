@@ -36,7 +36,7 @@ _MAX_BASIS = 50
 _SPLINE_AXIS = Axis(lambda x, frame: math.sqrt(frame.prior.size) * x, least_precision=1e-2)
 
 
-class LogSplinePrior(OnGrid):
+class LogSplinePrior(OnGrid, stored_as="LogSplinePrior"):
     """A prior on a grid whose log weights are a natural cubic spline, for any scalar θ.
 
     The basis and the penalty are those of Efron (2016) and the R package deconvolveR. The penalty

@@ -16,7 +16,7 @@ from jaxeb.model.learner import register
 from jaxeb.observations.base import Observation
 
 
-class NonparametricPrior(OnGrid, FreeWeights):
+class NonparametricPrior(OnGrid, FreeWeights, stored_as="NonparametricPrior"):
     """link(θ) ~ Σⱼ weightsⱼ · N(link(supportⱼ), bandwidth²), for any data with a scalar θ.
 
     A field left as `None` is estimated or chosen by rule. For the classical NPMLE, give

@@ -26,7 +26,7 @@ from jaxeb.observations.base import Observation
 from jaxeb.observations.normal import Normal
 
 
-class PointNormalPrior(MixturePrior):
+class PointNormalPrior(MixturePrior, stored_as="PointNormalPrior"):
     """θ = 0 with probability `null_weight`, and otherwise N(mean, variance), for `Normal` data.
 
     A field left as `None` is estimated. A given field is fixed, and has one value per dataset.

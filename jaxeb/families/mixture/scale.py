@@ -30,7 +30,7 @@ from jaxeb.observations.base import Observation
 from jaxeb.observations.normal import Normal
 
 
-class ScaleMixturePrior(FreeWeights):
+class ScaleMixturePrior(FreeWeights, stored_as="ScaleMixturePrior"):
     """θ ~ Σⱼ weightsⱼ · N(mean, scalesⱼ²), for `Normal` data whose effects may be sparse.
 
     A field left as `None` is estimated or chosen by rule.

@@ -1,5 +1,7 @@
 """Learning a multivariate normal prior, and the posteriors that follow."""
 
+from typing import Self
+
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
@@ -107,7 +109,7 @@ def _present(variances: Array, observed: Array) -> Array:
     return observed & (variances <= _MISSING * precise)
 
 
-class FittedMultivariate(FittedPrior):
+class FittedMultivariate(FittedPrior, stored_as="multivariate fit"):
     """A mean, as `origin + shift`, a covariance Γ, and their errors.
 
     Attributes:
@@ -123,6 +125,9 @@ class FittedMultivariate(FittedPrior):
     basis: Array | None
     cov_errors: Array | None
     prior: MultivariateNormalPrior
+
+    def without_data(self) -> Self:
+        return self._replace(origin=self.origin + self.shift, shift=jnp.zeros_like(self.shift))
 
     def _conditional(self, units: Units) -> tuple[Conditional, Array]:
         """The posteriors if the prior were known, and y less its mean."""

@@ -20,7 +20,7 @@ from jaxeb.observations.multivariate_normal import (
 from jaxeb.runtime.arrays import Shape
 
 
-class MultivariateNormalPrior(Prior):
+class MultivariateNormalPrior(Prior, stored_as="MultivariateNormalPrior"):
     """θᵢ ~ N(mean, cov), for `MultivariateNormal` data.
 
     A field left as `None` is estimated. The default method, `"adm"`, counts the error in the

@@ -33,7 +33,7 @@ from jaxeb.observations.normal import Normal
 from jaxeb.runtime.arrays import Shape
 
 
-class NormalPrior(ConjugatePrior):
+class NormalPrior(ConjugatePrior, stored_as="NormalPrior"):
     """θᵢ ~ N(mean + covariatesᵢ · coef + offsetᵢ, variance), for `Normal` data.
 
     A field left as `None` is estimated. A given field is fixed, and has one value per dataset.
@@ -118,7 +118,7 @@ def _normal(units: Units) -> Normal:
     return units.data
 
 
-class NormalModel(WorkingModel):
+class NormalModel(WorkingModel, stored_as="normal regression"):
     """`NormalPrior` in one dataset's working units."""
 
     def centre(self, units: Units, node: Node) -> Array:

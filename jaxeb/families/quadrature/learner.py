@@ -241,7 +241,7 @@ class _Moments(Family):
         return Gaussian(mean - self.anchor, variance)
 
 
-class FittedByQuadrature(FittedPrior):
+class FittedByQuadrature(FittedPrior, stored_as="quadrature fit"):
     """The peak `x` and, under "bayes", a root of its covariance and weighted `points` around it.
 
     Attributes:

@@ -13,7 +13,7 @@ from numpy.testing import assert_allclose
 
 import jaxeb as eb
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 
 
 def run_together(script, *argument_lists):
@@ -21,7 +21,7 @@ def run_together(script, *argument_lists):
     environment = {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")}
     environment |= {"PYTHONPATH": str(ROOT), "JAX_PLATFORMS": "cpu"}
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    command = [sys.executable, f"tests/devices/{script}"]
+    command = [sys.executable, f"tests/runtime/devices/{script}"]
     processes = [
         subprocess.Popen([*command, *arguments], cwd=ROOT, env=environment, **options)
         for arguments in argument_lists

@@ -1,8 +1,5 @@
 """Stein's rule, its relatives, and Baranchik's integral."""
 
-import json
-from pathlib import Path
-
 import jax
 import jax.numpy as jnp
 import mpmath
@@ -10,12 +7,13 @@ import numpy as np
 import pytest
 from jax.tree_util import Partial
 from numpy.testing import assert_allclose, assert_array_equal
+from oracles import reference
 
 import jaxeb as eb
 
 CLOSED_FORMS = (eb.james_stein, eb.hudson_berger, eb.morris_minimax)
 RULES = (*CLOSED_FORMS, eb.strawderman)
-REFERENCE = json.loads((Path(__file__).parent / "reference/baranchik.json").read_text())
+REFERENCE = reference("baranchik")
 
 rng = np.random.default_rng(0)
 SE = 10 ** rng.uniform(-0.5, 0.5, (16, 10))

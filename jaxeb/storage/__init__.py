@@ -1,0 +1,1 @@
+"""Saving priors and fits, and opening what earlier releases stored."""
