@@ -8,15 +8,12 @@ import subprocess
 import sys
 from pathlib import Path
 
-
-def scripts():
-    """Those of this folder's files that can be run, by name."""
-    others = sorted(set(Path(__file__).parent.glob("*.py")) - {Path(__file__)})
-    return {path.stem: path for path in others if '"__main__"' in path.read_text()}
+SUPPORT = {"baselines", "features", "harness", "r_bridge", "run", "sweep_tables"}
 
 
 def main(name=None, *arguments):
-    known = scripts()
+    paths = sorted(Path(__file__).parent.glob("*.py"))
+    known = {path.stem: path for path in paths if path.stem not in SUPPORT}
     if name != "all" and name not in known:
         for stem, path in known.items():
             print(f"{stem:22}{ast.get_docstring(ast.parse(path.read_text())).splitlines()[0]}")

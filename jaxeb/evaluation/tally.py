@@ -36,13 +36,13 @@ class Tally(Pytree):
         """The tally of one block, from arrays with leading axes `(replicate, point)`."""
         number = lambda flags: jnp.sum(flags.astype(jnp.float32), axis=0).astype(jnp.int32)
         count = number(counts)
-        sums = [_total_and_spread(x, counts, count) for x in values.values()]
-        total, spread = (
+        sums = [_sums(x, counts, count) for x in values.values()]
+        total, remainder, spread = (
             jnp.concatenate([x.reshape(len(count), -1) for x in parts], axis=1)
             for parts in zip(*sums, strict=True)
         )
         shapes = tuple((name, x.shape[2:]) for name, x in values.items())
-        return cls(count, number(failed), total, jnp.zeros_like(total), spread, shapes)
+        return cls(count, number(failed), total, remainder, spread, shapes)
 
     @property
     def _n(self) -> Array:
@@ -85,11 +85,13 @@ class Tally(Pytree):
         }
 
 
-def _total_and_spread(values: Array, counts: Array, count: Array) -> tuple[Array, Array]:
+def _sums(values: Array, counts: Array, count: Array) -> tuple[Array, Array, Array]:
+    """The total, what its rounding dropped, and the spread."""
     widened = lambda x: x.reshape(x.shape + (1,) * (values.ndim - 2))
     total = jnp.sum(jnp.where(widened(counts), values, 0), axis=0)
     mean = total / widened(jnp.maximum(count, 1)).astype(total.dtype)
     size = lax.stop_gradient(jnp.abs(mean))
     unit = jnp.where(size > jnp.finfo(size.dtype).tiny, size, 1)
-    squares = jnp.where(widened(counts), ((values - mean) * (1 / unit)) ** 2, 0)
-    return total, unit * safe_sqrt(jnp.sum(squares, axis=0))
+    gaps = jnp.where(widened(counts), values - mean, 0)
+    dropped = lax.stop_gradient(jnp.where(jnp.isfinite(total), jnp.sum(gaps, axis=0), 0))
+    return total, dropped, unit * safe_sqrt(jnp.sum((gaps * (1 / unit)) ** 2, axis=0))
