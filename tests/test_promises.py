@@ -9,7 +9,6 @@ import pytest
 from features import all_features
 from numpy.testing import assert_allclose, assert_array_equal
 
-from jaxeb.runtime import batching
 from jaxeb.runtime.batching import FEWEST_INNERMOST
 
 FEATURES = all_features()
@@ -22,22 +21,10 @@ def flat(tree, batch_ndim=1):
     return jnp.concatenate(rows, axis=-1)
 
 
-def repeated(tree):
-    return jax.tree.map(lambda x: np.concatenate([x] * COPIES), tree)
-
-
 @pytest.fixture(autouse=True)
 def strict_promotion():
     with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
         yield
-
-
-@pytest.fixture
-def reversals(monkeypatch):
-    """Grows by one for each batch that is traced in the reversed layout."""
-    calls, original = [], batching.datasets_innermost
-    monkeypatch.setattr(batching, "datasets_innermost", lambda f: calls.append(f) or original(f))
-    return calls
 
 
 def arguments(feature, dtype):
@@ -45,7 +32,8 @@ def arguments(feature, dtype):
     first, *others = (x.astype("float32").astype(dtype) for x in feature.inputs)
     if feature.where is not None:
         first[~feature.where] = np.nan
-    return first, *others, feature.where
+    inputs = first, *others, feature.where
+    return jax.tree.map(lambda x: np.concatenate([x] * COPIES), inputs)
 
 
 def with_a_bad_dataset(first, *others):
@@ -59,7 +47,7 @@ def feature(request):
     return FEATURES[request.param]
 
 
-def test_float32_calls_agree_and_isolate_a_bad_dataset(feature, reversals):
+def test_float32_calls_agree_and_isolate_a_bad_dataset(feature):
     inputs = arguments(feature, "float32")
     direct = flat(feature.function(*inputs))
     assert direct.dtype == "float32"
@@ -76,26 +64,25 @@ def test_float32_calls_agree_and_isolate_a_bad_dataset(feature, reversals):
         feature.function(*with_a_bad_dataset(*inputs))
 
     mapped = jax.jit(jax.vmap(lambda *one: flat(feature.function(*one), 0)))
-    inputs = repeated(inputs)
-    assert_allclose(mapped(*inputs), repeated(direct), rtol=2e-5, atol=2e-6)
-    assert reversals
+    assert_allclose(mapped(*inputs), direct, rtol=2e-5, atol=2e-6)
     beside_bad = mapped(*with_a_bad_dataset(*inputs))
     assert_array_equal(beside_bad[:3], mapped(*inputs)[:3])
     assert np.isnan(beside_bad[3]).all()
 
     exported = jax.export.export(mapped, platforms=["cuda"])(*inputs)
     assert "callback" not in exported.mlir_module()
+    assert "count_leading_zeros" in exported.mlir_module(), "`batch_last` was not reached"
 
 
 @pytest.mark.usefixtures("x64")
 def test_float64_derivatives_match_finite_differences(feature):
-    *inputs, where = repeated(arguments(feature, "float64"))
+    *inputs, where = arguments(feature, "float64")
     rng = np.random.default_rng(0)
     narrow = arguments(feature, "float32")
     traced = jax.eval_shape(lambda *inputs: flat(feature.function(*inputs)), *narrow)
     assert traced.dtype == "float32", "x64 must not widen float32 input"
     with jax.enable_x64(False):  # the float32 test has compiled this
-        single = repeated(flat(feature.function(*narrow)))
+        single = flat(feature.function(*narrow))
     weights = rng.normal(size=single.shape) / (1 + np.abs(single))
 
     def objective(inputs):

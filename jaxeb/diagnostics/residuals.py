@@ -48,20 +48,29 @@ class Residuals(NamedTuple):
         lower, upper = model.bracket()
         z, middle = _between(lower, upper, _evenly(lower, upper)), _between(lower, upper, 0.5)
         leverage = _leverage(units, model, prior.centre_name in estimated, "coef" in estimated)
-        leverage *= len(z) / len(usable)
+        available = unit_count(units)
+        leverage *= len(z) / available
         # As if each unit were left out. The fit absorbed none of the spreading of ties.
         z += middle * (1 / np.sqrt(1 - leverage) - 1)
         kept = (leverage < _MOST_LEVERAGE) & np.isfinite(z)
-        return cls(z[kept], len(usable), float(leverage[kept].sum()), model)
+        return cls(z[kept], available, float(leverage[kept].sum()), model)
+
+
+def _counts(units: Units) -> Floats:
+    weights = 1.0 if units.weights is None else np.asarray(units.weights, float)
+    return np.where(units.data.used_in_fit, weights, 0)
+
+
+def unit_count(units: Units) -> int:
+    """How many units a prior is learned from."""
+    return math.ceil(_counts(units).sum() - 1e-3)
 
 
 def one_per_unit(units: Units) -> np.ndarray:
-    """The entries that a prior is learned from, each as often as its weight says, up to a limit."""
-    used, weights = np.asarray(units.data.used_in_fit), units.weights
-    if weights is None:
-        return np.flatnonzero(used)
-    ends = np.cumsum(np.where(used, np.asarray(weights, float), 0))
-    count = min(math.ceil(ends[-1] - 1e-3), _MOST_REPEATS)
+    """Their entries, each as often as its weight says, or in proportion if that is too often."""
+    if units.weights is None:
+        return np.flatnonzero(units.data.used_in_fit)
+    ends, count = np.cumsum(_counts(units)), min(unit_count(units), _MOST_REPEATS)
     return np.searchsorted(ends, (np.arange(count) + 0.5) * (ends[-1] / max(count, 1)))
 
 

@@ -71,6 +71,7 @@ class Plan(NamedTuple):
     def of(cls, fit: Fit, key: Any, level: ArrayLike, draws: int | None) -> "Plan":
         """Check the user's settings, and choose the rest."""
         require_key(key)
+        fit._units.require_data("Ranks and totals")
         if fit._units.weights is not None:
             raise ValueError(
                 "`fit` has `weights`, but ranks and totals need a draw for every unit. Repeat the "
@@ -122,7 +123,11 @@ def signs_of(dataset: Dataset, threshold: Array, level: Array) -> Array:
 
     def called(risk: Array) -> Array:
         affordable = lambda cutoff: Weighting(risk <= cutoff, weights).total(level - risk) >= 0
-        return risk <= largest_passing(affordable, 0.5, risk.dtype)
+        called = risk <= largest_passing(affordable, 0.5, risk.dtype)
+        if weights is None:
+            return called
+        # An entry with no weight costs nothing to call, but must be as sure as those that do.
+        return risk <= jnp.max(jnp.where(called & (weights > 0), risk, jnp.minimum(level, 0.499)))
 
     signs = jnp.where(at_most < at_least, 1, -1)
     return jnp.where(_each_coordinate(called, risk), signs, 0).astype(jnp.int32)

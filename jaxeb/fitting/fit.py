@@ -107,11 +107,7 @@ def fit_quietly(
 
     `lone` flags the datasets that are one unit and padding. Nothing is estimated from those.
     """
-    own = (
-        units,
-        prior,
-        lone if prior.estimates_anything(units) and units.weights is None else None,
-    )
+    own = (units, prior, lone if prior.estimates_anything(units) else None)
     mean, sd, status, filled, learned = over_datasets(
         _fit_one, units.data.shape[:-1], *own, shared=(hyperprior,), fixed=(method, optimizer)
     )
@@ -132,7 +128,7 @@ def resolve_options(
     method = offered[0] if method is None else method
     if method not in offered:
         raise ValueError(f"`method` is {method!r}; {type(prior).__name__} offers {offered} here.")
-    if prior.estimates_anything(units) and units.weights is None:
+    if prior.estimates_anything(units) and not _has_repeats(units):
         units.data.require_several_units()
     if hyperprior is not None:
         hyperprior = Function.of("hyperprior", hyperprior, "eb.half_normal(0.5)")
@@ -149,6 +145,13 @@ def resolve_options(
                 f"{type(prior).__name__} leaves to estimate has its own solver. Leave it out."
             )
     return method, hyperprior
+
+
+def _has_repeats(units: Units) -> bool:
+    """Whether a dataset's only entry may stand for several units."""
+    if units.weights is None or units.data.shape[-1] > 1:
+        return False
+    return is_traced(units.weights) or bool(np.any(np.asarray(units.weights) > 1))
 
 
 def _fit_one(
@@ -174,6 +177,7 @@ def _fit_one(
     )
     chex.assert_shape([learned.pooled, status], ())
     if lone is not None:
+        lone &= cleaned[1].count <= 1
         learned = learned._replace(pooled=learned.pooled & ~lone)
         status = jnp.where(lone, Status.TOO_FEW_UNITS, status)
         if (name := prior.spread_name) and prior.given_spread is None:

@@ -29,6 +29,7 @@ def describe(fit: FitState, table: Callable[[Any], dict[str, np.ndarray]]) -> st
     """The model, the status, and the first dataset's prior, any misfit, and first units."""
     *batch, k = fit.data.shape
     title, size = model_title(fit.data, fit.prior, fit.method), counted(k, "unit")
+    size += " with weights" * (fit._units.weights is not None)
     if batch:
         lines = [f"{title}: batch {tuple(batch)} of {size}", f"status: {tallied(fit.status)}"]
         if not fit.status.size:

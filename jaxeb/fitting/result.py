@@ -148,9 +148,16 @@ class Fit(FitState, stored_as="Fit"):
         mean, sd = (np.asarray(x)[nothing] for x in (self.mean, self.sd))
         units = self._training or self._units
         units = units and units.emptied()
-        return Fit(
-            mean, sd, self.status, self.prior, self.method, self._learned.without_data(), units
-        )
+        too_few = np.asarray(self.status) == Status.TOO_FEW_UNITS
+
+        def blanked(x: Any) -> Any:
+            """What was learned from so few units all but repeats them."""
+            flags = too_few.reshape(too_few.shape + (1,) * (x.ndim - too_few.ndim))
+            return np.where(flags & np.isfinite(x), np.nan, x) if x.dtype.kind == "f" else x
+
+        prior, learned = jax.tree.map(blanked, (self.prior, self._learned.without_data()))
+        prior = prior._replace(_columns=self.prior._columns)
+        return Fit(mean, sd, self.status, prior, self.method, learned, units)
 
     def _each(
         self, member: Callable[..., Any], *own: Any, shared: Any = (), fixed: Any = ()

@@ -27,7 +27,8 @@ class Dataset(Pytree):
 
     @property
     def _clean(self) -> Units:
-        return self.units.cleaned(self.valid)
+        units = self.units.cleaned(self.valid)
+        return units.without_rounding(self.learned.centre(units)) if units.data.is_scale else units
 
     def _choose(self, pooled: Any, raw: Any, unknown: Any, either: Any) -> Any:
         """Each unit's posterior if it has one; if not, its raw estimate; failing that, nothing."""
@@ -116,6 +117,6 @@ class Dataset(Pytree):
         return self.for_draws(keys[n], training).draws(keys[:n])
 
     def hyperparameters(self, tail: Array) -> Intervals:
-        training = self._clean.for_learning()
+        training = self.units.cleaned(self.valid).for_learning()
         intervals = self.learned.hyperparameters(training, jnp.nan_to_num(tail, nan=0.25))
         return self._replace(valid=self.valid & ~jnp.isnan(tail)).or_nan(intervals)

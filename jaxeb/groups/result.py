@@ -99,6 +99,7 @@ class GroupedFit(Mapping[Any, Fit]):
     def sample(self, key: Array, n: int) -> np.ndarray:
         """`n` draws of θ, of shape `(n, rows)`: joint within a group, and independent across."""
         require_key(key)
+        self._rows.require_data("Draws")
         n = whole_number("n", n, 1)
         draws = np.empty((n, *self.mean.shape), self.mean.dtype)
 
@@ -261,6 +262,7 @@ class GroupedFit(Mapping[Any, Fit]):
 
     def _each(self, member: Callable[..., Any], *per_tile: Any) -> Iterator[Any]:
         """`member(fit, *own)` for each tile's fit, and its own part of each argument."""
+        self._rows.require_data("That result")
         results = map(member, map(self._whole, range(len(self._fits))), *per_tile)
         return self._layout.with_progress(map(jax.device_get, results))
 

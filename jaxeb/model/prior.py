@@ -102,7 +102,11 @@ class Prior(Pytree):
                 continue
             domain = cls.field_domains.get(field.name, "real")
             plain = Field(inside(domain), domain, ndim=int(field.name == "coef"))
-            fields[field.name] = field.metadata.get("field", plain)
+            # A subclass may annotate a field again.
+            bases = (base.fields() for base in cls.__bases__ if issubclass(base, Prior))
+            inherited = next((known[field.name] for known in bases if field.name in known), plain)
+            own = plain if field.name in cls.field_domains else inherited
+            fields[field.name] = field.metadata.get("field", own)
         return fields
 
     @property

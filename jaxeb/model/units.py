@@ -44,7 +44,7 @@ class Units(Pytree, stored_as="units"):
         weights: ArrayLike | None = None,
     ) -> Self:
         """Convert the user's arguments, and broadcast them to the data."""
-        data.require_aligned(covariates=covariates)
+        data.require_aligned(covariates=covariates, offset=offset, weights=weights)
         if offset is not None:
             offset = data.per_unit("offset", offset, data.shape)
         if weights is not None:
@@ -109,7 +109,7 @@ class Units(Pytree, stored_as="units"):
 
     @property
     def count(self) -> Array:
-        """How many units a prior is learned from."""
+        """How many units that counts."""
         return self.weighting.count(self.data.dtype)
 
     def emptied(self) -> Self:
@@ -129,8 +129,8 @@ class Units(Pytree, stored_as="units"):
             )
 
     def for_learning(self) -> Self:
-        """A copy in which only those units are observed."""
-        used = self.weighting.used
+        """A copy in which only the units that a prior is learned from are observed."""
+        used = self.without_rounding().weighting.used
         weights = None if self.weights is None else jnp.where(used, self.weights, 1)
         return self._replace(data=self.data.only(used), weights=weights)
 
@@ -149,8 +149,8 @@ class Units(Pytree, stored_as="units"):
         finite = lambda x: x if x is None else jnp.where(jnp.isfinite(x), x, 0)
         offset, data = finite(self.offset), self.data.only(self.data.observed & valid)
         weights = None if self.weights is None else jnp.where(data.observed, self.weights, 1)
-        return type(self)(data, finite(self.covariates), offset, weights).without_rounding()
+        return type(self)(data, finite(self.covariates), offset, weights)
 
-    def without_rounding(self) -> Self:
+    def without_rounding(self, centre: Array | None = None) -> Self:
         """A copy of one dataset, in which data that are only rounding error are exact."""
-        return self._replace(data=self.data.without_rounding(self.offset, self.weights))
+        return self._replace(data=self.data.without_rounding(self.offset, self.weights, centre))

@@ -200,14 +200,18 @@ class Observation(Pytree):
         )
 
     def require_aligned(self, **per_unit: Any) -> None:
-        """Refuse pandas arguments, with a row per unit, whose rows are in another order."""
-        rows = {name: (x, getattr(x, "ndim", 1) - 1) for name, x in per_unit.items()}
-        aligned_labels(self._labels, **rows)
+        """Refuse pandas arguments with a value per unit, if any two are in different orders.
+
+        `covariates` and `groups` have a row per unit. In the others, units run along the last axis.
+        """
+        in_rows = lambda name: name in ("covariates", "groups") or self.event_ndim
+        last = lambda name, x: getattr(x, "ndim", 1) - 1 if in_rows(name) else 0
+        aligned_labels(self._labels, **{name: (x, last(name, x)) for name, x in per_unit.items()})
 
     def per_unit(self, name: str, value: ArrayLike, shape: Shape | None = None) -> Array:
         """An argument with a value for each unit, or each entry of θ, in the data's float type."""
         shape = self._first.shape if shape is None else shape
-        aligned_labels(self._labels, **{name: (value, len(shape) - len(self.shape))})
+        self.require_aligned(**{name: value})
         return broadcast(name, as_float(name, value, self.dtype), shape, beside=self._first)
 
     def require_several_units(self) -> None:
@@ -230,8 +234,13 @@ class Observation(Pytree):
         )
         return cleaned._replace(_mask=keep.astype(self.dtype))
 
-    def without_rounding(self, offset: Array | None, weights: Array | None) -> Self:
-        """A copy of one dataset, in which values that are only rounding error are exact."""
+    def without_rounding(
+        self, offset: Array | None, weights: Array | None, centre: Array | None
+    ) -> Self:
+        """A copy of one dataset, in which values that are only rounding error are exact.
+
+        Given the `centre` of each unit's prior, a value that the prior expects is kept.
+        """
         return self
 
     def log_density(self, theta: Array) -> Array:

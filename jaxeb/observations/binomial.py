@@ -78,6 +78,7 @@ class Binomial(Observation, stored_as="Binomial"):
     def _not_proportions(self) -> Check:
         successes = jnp.where(self.observed, self.successes, 0)
         fractional = (successes > 0) & (successes < 1) & (self.trials >= 2)
+        fractional &= jnp.sum(self.observed, axis=-1, keepdims=True) > 1
         return Check(
             "successes",
             ~fractional | (jnp.max(successes, axis=-1, keepdims=True) > 1),

@@ -19,6 +19,7 @@ from jaxeb.numerics.weighting import Weighting
 from jaxeb.observations.base import Observation
 
 _ROUNDING_DEPTH = math.log(1e8)
+_OUTLIER_DEPTH = math.log(1e20)
 
 
 class SampleVariance(Observation, stored_as="SampleVariance"):
@@ -67,17 +68,25 @@ class SampleVariance(Observation, stored_as="SampleVariance"):
     def _value_checks(self) -> list[Check]:
         return [self._non_negative("s2"), self._non_negative("df")]
 
-    def without_rounding(self, offset: Array | None, weights: Array | None) -> Self:
+    def without_rounding(
+        self, offset: Array | None, weights: Array | None, centre: Array | None
+    ) -> Self:
         """Least squares leaves a constant row a tiny variance, far below the others. Make it 0."""
-        logs = self.log_s2 - (0 if offset is None else offset)
-        weighting = Weighting(self.used_in_fit, weights)
+        logs, weighting = (
+            self.log_s2 - (0 if offset is None else offset),
+            Weighting(self.used_in_fit, weights),
+        )
         # The larger variances set the scale, because the tiny ones may be in the majority.
         larger = weighting.only(logs >= weighting.average(logs))
-        typical = larger.average(logs)
+        typical, count = larger.average(logs), larger.count(self.dtype)
         scatter = larger.average(jnp.abs(logs - typical))
+        # If they are few they may be the outliers, unless the gap is too wide for that.
+        depth = jnp.where(4 * count < weighting.count(self.dtype), _OUTLIER_DEPTH, _ROUNDING_DEPTH)
         # Few degrees of freedom, or widely differing units, can give a tiny variance honestly.
-        depth = jnp.maximum(jnp.maximum(_ROUNDING_DEPTH, 10 * scatter), 25 / self.df)
-        tiny = (logs < typical - depth) & (larger.count(self.dtype) >= 3)
+        depth = jnp.maximum(jnp.maximum(depth, 10 * scatter), 25 / self.df)
+        tiny = (logs < typical - depth) & (count >= 3)
+        if centre is not None:
+            tiny &= self.s2 < 1e-6 * centre
         return self._replace(s2=jnp.where(tiny, 0, self.s2))
 
     def log_density(self, theta: Array) -> Array:

@@ -90,6 +90,7 @@ def one_dataset(fit: Fit) -> Fit:
             "`fit` has status INVALID_INPUT, so its results are NaN. Call `eb.fit` outside any "
             "transformation to see which value is bad."
         )
+    fit._units.require_data("A plot")
     return fit
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from scipy import special
 
 from jaxeb.diagnostics.predictive import Predictive
-from jaxeb.diagnostics.residuals import Residuals, one_per_unit
+from jaxeb.diagnostics.residuals import Residuals, one_per_unit, unit_count
 from jaxeb.distributions.host import HostDistribution, HostMixture, HostTabulated, linked, unlinked
 from jaxeb.fitting.printing import counted
 from jaxeb.fitting.result import Fit
@@ -66,7 +66,8 @@ def prior(fit: Fit, *, bins: int | None = None, ax: "Axes | None" = None) -> "Ax
     count_size = None if model is None else model.count_size
     values = raw[index] if model is None or count_size is None else model.data._first / count_size
     edges = _edges(fit, np.asarray(values), count_size, bins, log=scale == "log")
-    heights = np.histogram(values, edges)[0]
+    drawn, each = np.histogram(values, edges)[0], unit_count(units) / len(index)
+    heights = each * drawn
     entries = [(ax.stairs(heights, edges, fill=True, color="0.85"), "raw estimates")]
     if len(index) <= _MOST_TICKS:
         rug: dict[str, Any] = {
@@ -78,7 +79,7 @@ def prior(fit: Fit, *, bins: int | None = None, ax: "Axes | None" = None) -> "Ax
     top = float(heights.max())
     if model is not None:
         if fit.data.has_threshold:
-            expected = len(index) * _expected_shares(fit, model, edges)
+            expected = unit_count(units) * _expected_shares(fit, model, edges)
             outline = ax.stairs(expected, edges, baseline=None, color=FITTED, lw=1.3)
             entries.append((outline, "as the prior predicts them"))
             top = max(top, expected.max())
@@ -88,7 +89,7 @@ def prior(fit: Fit, *, bins: int | None = None, ax: "Axes | None" = None) -> "Ax
     canvas.legend(ax, entries)
     if model is None:
         canvas.remark(ax, canvas.NO_PRIOR)
-    elif beyond := int(len(index) + zeros - heights.sum()):
+    elif beyond := round(zeros + each * (len(index) - drawn.sum())):
         canvas.remark(ax, f"Not drawn: {counted(beyond, 'unit')} beyond the axis")
     return ax
 
@@ -156,7 +157,12 @@ def _draw_prior(
         even, step = np.linspace(ends[0], ends[1], cells + 1, retstep=True)
         grid = scale.inverted().transform(even)
         shares = _prior_shares(law, linked(data.domain, grid), k, 300 if moved else 1, weight)
-        curve = k * shares * np.ptp(scale.transform(edges[:2])) / step
+        curve = (
+            unit_count(fit._units.without_rounding())
+            * shares
+            * np.ptp(scale.transform(edges[:2]))
+            / step
+        )
         line = ax.plot((grid[1:] + grid[:-1]) / 2, curve, color=PRIOR, lw=2)[0]
         entries.append(
             (line, name + " (peak cut off)" * bool(curve.max() > _HEADROOM * _TALLEST * top))

@@ -63,6 +63,7 @@ def moderated_t(
     """
     if not isinstance(variances, SampleVariance):
         raise ValueError("`variances` must be an `eb.SampleVariance(s2, df=df)`.")
+    variances.require_aligned(estimate=estimate, unscaled_se=unscaled_se, covariates=covariates)
     estimate = variances.per_unit("estimate", estimate)
     unscaled_se = variances.per_unit("unscaled_se", unscaled_se)
     require(_checks, variances, estimate, unscaled_se)

@@ -8,7 +8,6 @@ from jax import Array, lax
 
 from jaxeb.core.arrays import ArrayLike, as_float, broadcast
 from jaxeb.core.checks import Check, passes, require
-from jaxeb.core.frames import aligned_labels
 from jaxeb.core.pytree import Pytree
 from jaxeb.numerics.special import reciprocal
 from jaxeb.observations.base import require_kind
@@ -98,7 +97,7 @@ def apply_rule(
     require_kind(data, Normal)
     common = separate = None
     if target is not None:
-        aligned_labels(data._labels, target=(target, 0))
+        data.require_aligned(target=target)
         target = as_float("target", target, data.dtype)
         # A target that all datasets share is not copied for each.
         if target.ndim > 1:

@@ -32,6 +32,11 @@ class UnknownClassError(Exception):
         )
 
 
+def _key(name: str) -> str:
+    """A field's name in a file. That of a private one can't be a user's field's."""
+    return f"inner-{name[1:]}" if name.startswith("_") else name
+
+
 def describe(x: Any) -> tuple[Any, dict[str, np.ndarray]]:
     """The description, and its arrays, each named by its path from `x`."""
     kinds, arrays = {cls: kind for kind, cls in STORED.items()}, {}
@@ -43,7 +48,7 @@ def describe(x: Any) -> tuple[Any, dict[str, np.ndarray]]:
         if isinstance(x, GroupedFit):
             return {"kind": "GroupedFit", "fields": each(_group_fields(x))}
         if isinstance(x, Pytree):
-            fields = {k.lstrip("_"): v for k, v in vars(x).items() if k != _NOT_STORED}
+            fields = {_key(k): v for k, v in vars(x).items() if k != _NOT_STORED}
             kind = {"kind": kinds[type(x)]} if type(x) in kinds else {"own": type(x).__name__}
             return {**kind, "fields": each(fields)}
         if isinstance(x, np.ndarray) and x.dtype == object:
@@ -79,15 +84,13 @@ def rebuild(entry: Any, read: Callable[[str], np.ndarray], own: dict[str, type])
 
 def build(cls: Any, stored: dict[str, Any]) -> Any:
     """An instance with these fields, unchecked. Those that are missing take their defaults."""
-    stored = {name.lstrip("_"): value for name, value in stored.items()}
+    stored = {_key(name): value for name, value in stored.items()}
     values = {}
     for field in dataclasses.fields(cls):
-        values[field.name] = stored.pop(field.name.lstrip("_"), field.default)
+        values[field.name] = stored.pop(_key(field.name), field.default)
         if values[field.name] is dataclasses.MISSING:
             raise ValueError(f"its {cls.__name__} has no `{field.name}`")
-    values |= {
-        name: stored.pop(name.lstrip("_")) for name in _COLUMN_NAMES if name.lstrip("_") in stored
-    }
+    values |= {name: stored.pop(_key(name)) for name in _COLUMN_NAMES if _key(name) in stored}
     if stored:
         raise ValueError(f"its {cls.__name__} has the unknown fields {list(stored)}")
     return object.__new__(cls)._replace(**values)

@@ -16,9 +16,17 @@ def interval(left: Any, right: Any, closed: str) -> Any:
     return pandas.Interval(left, right, closed)
 
 
+def period(ordinal: int, frequency: Any) -> Any:
+    """A label from pandas' `to_period`."""
+    import pandas
+
+    return pandas.Period(ordinal=ordinal, freq=frequency)
+
+
 _FROM_PARTS: dict[str, Callable[..., Any]] = {
     "tuple": lambda *items: items,
     "interval": interval,
+    "period": period,
     "datetime": datetime.datetime.fromisoformat,
     "date": datetime.date.fromisoformat,
     "time": datetime.time.fromisoformat,
@@ -53,6 +61,8 @@ def describe_label(label: Any) -> Any:
             return ["bytes", label.hex()]
         case object(left=left, right=right, closed=str(closed)):
             return ["interval", describe_label(left), describe_label(right), closed]
+        case object(ordinal=int(ordinal), freqstr=str(frequency)):
+            return ["period", ordinal, frequency]
     raise ValueError(
         f"A label of `groups` is a {type(label).__name__}, which can't be saved. Convert the "
         "labels to strings, and fit again."

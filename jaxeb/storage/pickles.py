@@ -7,6 +7,8 @@ The records of the names below are then turned into today's objects. Any other n
 import datetime
 import decimal
 import pickle
+import uuid
+import zoneinfo
 from collections.abc import Callable
 from typing import IO, Any, ClassVar
 
@@ -14,7 +16,7 @@ import numpy as np
 
 from jaxeb.core.pytree import STORED
 from jaxeb.storage.description import UnknownClassError, build, grouped_fit
-from jaxeb.storage.labels import interval
+from jaxeb.storage.labels import interval, period
 
 # Old classes of jaxeb's whose names differ from their kinds'.
 _KINDS = {
@@ -39,6 +41,7 @@ _TUPLE_FIELDS = {
     "Covariance": ("matrix", "root"),
     "Grouping": ("labels", "starts", "sizes", "order"),
 }
+_FREQUENCIES = ("YearEnd", "QuarterEnd", "MonthEnd", "Week", "Day", "Hour", "Minute", "Second")
 
 
 class _Record:
@@ -55,7 +58,7 @@ class _Record:
         return record
 
     def __call__(self, *arguments: Any) -> "_Record":
-        return self  # a time zone is pickled as a call of a method
+        return type(self)(*arguments)  # a time zone is pickled as a call of a method
 
     def __setstate__(self, state: Any) -> None:
         self.state = state
@@ -65,7 +68,10 @@ class _Reader(pickle.Unpickler):
     own: dict[str, type]
 
     def find_class(self, module: str, name: str) -> Any:
+        if module.split(".")[:2] == ["jaxeb", "families"]:
+            raise ValueError("it is a pickle from after 0.1.0, which only `pickle.load` opens")
         name, package = name.rpartition(".")[2], module.partition(".")[0]
+        package = "builtins" if package == "__builtin__" else package
         if name == "_reconstructor":  # how protocols 0 and 1 make an instance
             return lambda record, base, items: record(*(items or ()))
         own = None if package == "jaxeb" else self.own.get(name)
@@ -121,8 +127,8 @@ def _fields(record: _Record) -> dict[str, Any]:
 def _grouped_fit(state: dict[str, Any]) -> Any:
     layout = state["_layout"].state
     tiles = [(tile.state["groups"], *tile.state["shape"]) for tile in layout["tiles"]]
-    parts = state["_rows"], tiles, state["_fits"], (state["mean"], state["sd"])
-    return grouped_fit(*_upgraded(parts), state["_failed"], **_fields(layout["grouping"]))
+    parts = state["_rows"], tiles, state["_fits"], (state["mean"], state["sd"]), state["_failed"]
+    return grouped_fit(*_upgraded(parts), **_fields(layout["grouping"]))
 
 
 def _dtype(record: _Record) -> np.dtype:
@@ -143,7 +149,18 @@ def _timestamp(ticks: int, _: Any, zone: Any, resolution: int) -> datetime.datet
     """pandas counts from 1970 in UTC, in a unit that has NumPy's code."""
     unit = {7: "s", 8: "ms", 9: "us", 10: "ns"}[resolution]
     moment = np.array(ticks, "i8").view(f"M8[{unit}]").astype("M8[us]").item()
-    return moment if zone is None else moment.replace(tzinfo=datetime.UTC)
+    return (
+        moment if zone is None else moment.replace(tzinfo=datetime.UTC).astimezone(_upgraded(zone))
+    )
+
+
+def _period(_: None, ordinal: int, offset: _Record) -> Any:
+    import pandas
+
+    if (name := type(offset).__name__) not in _FREQUENCIES:
+        raise UnknownClassError(name)
+    options = {key: value for key, value in (offset.state or {}).items() if key != "_cache"}
+    return period(ordinal, getattr(pandas.offsets, name)(*_upgraded(offset.arguments), **options))
 
 
 def _called(function: Callable[..., Any]) -> Callable[[_Record], Any]:
@@ -158,7 +175,12 @@ _VALUES: dict[tuple[str, str], Callable[[_Record], Any]] = {
     ),
     ("numpy", "scalar"): lambda x: _array((), x.arguments[0], False, x.arguments[1])[()],
     ("_codecs", "encode"): lambda x: x.arguments[0].encode("latin1"),
-    ("__builtin__", "bytes"): lambda x: b"",
+    ("builtins", "bytes"): lambda x: b"",
+    ("uuid", "UUID"): lambda x: uuid.UUID(int=x.state["int"]),
+    ("builtins", "getattr"): lambda x: zoneinfo.ZoneInfo(x.arguments[0]),
+    ("pytz", "_p"): lambda x: zoneinfo.ZoneInfo(x.arguments[0]),
+    ("pytz", "_UTC"): lambda x: datetime.UTC,
+    ("pandas", "Period"): lambda x: _period(*x.arguments),
     ("decimal", "Decimal"): _called(decimal.Decimal),
     ("pandas", "Interval"): _called(interval),
     ("pandas", "_unpickle_timestamp"): lambda x: _timestamp(*x.arguments),

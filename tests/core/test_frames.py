@@ -121,6 +121,11 @@ def test_one_index_in_two_orders_is_refused(name, call):
         call(SERIES[::-1])
 
 
+def test_arguments_must_agree_with_each_other_too():
+    with pytest.raises(ValueError, match="`offset` has the labels of `covariates`"):
+        Units.of(THREE, SERIES.to_frame(), SERIES[::-1])
+
+
 def test_an_unrelated_index_is_matched_by_position():
     assert_array_equal(eb.Normal(SERIES, se=SERIES[::-1].reset_index(drop=True)).se, [3, 2, 1])
 

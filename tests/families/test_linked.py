@@ -340,3 +340,12 @@ def test_log_p_values_survive_float32():
     test = eb.heterogeneity(eb.Normal(y, se=1.0))
     right = [mpmath.log(mpmath.gammainc(5, q / 2, regularized=True)) for q in np.sum(y**2, axis=1)]
     assert_allclose(test.log_p_value, np.array(right, float), rtol=1e-4, atol=1e-6)
+
+
+def test_a_few_huge_variances_do_not_make_the_rest_rounding_error():
+    s2 = np.random.default_rng(0).chisquare(100, 200) / 100 * np.where(np.arange(200) < 3, 1e10, 1)
+    result = eb.fit(eb.SampleVariance(s2, df=100), eb.InverseGammaPrior(), method="ml")
+    assert_allclose(result.mean[3:], s2[3:], rtol=0.05)
+    given = eb.InverseGammaPrior(scale=1e-10, dispersion=0.1)
+    result = eb.fit(eb.SampleVariance([1, 1.1, 0.9, 5e-10], df=10), given)
+    assert_allclose(result.mean[-1], 3e-10, rtol=1e-5)

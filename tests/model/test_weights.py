@@ -89,6 +89,8 @@ def test_groups_take_weights_even_for_a_single_row():
     data = eb.Normal([1.0, 9.0, 2.0, 6.0], se=1.0)
     fit = eb.fit_groups(data, eb.NormalPrior(), [*"abaa"], weights=[2, 5, 1, 3], method="dl")
     assert_allclose(fit.prior.variance, [np.var([1, 1, 2, 6, 6, 6], ddof=1) - 1, 0], rtol=1e-5)
+    ones = eb.fit_groups(data, eb.NormalPrior(), [*"abaa"], weights=1, method="dl")
+    assert ones.status[1] == eb.Status.TOO_FEW_UNITS
 
 
 @pytest.mark.parametrize("bad", [-1, np.inf, np.nan])
@@ -96,3 +98,8 @@ def test_bad_weights_are_refused(bad):
     data = eb.Normal([-6.0, -5.5, 5.5, 6.0], se=1.0)
     with pytest.raises(ValueError, match=r"`weights\[2\]` is"):
         eb.fit(data, eb.NormalPrior(), weights=[1, 1, bad, 1], method="dl")
+
+
+def test_an_entry_with_no_weight_is_called_only_if_it_is_sure():
+    data, wide = eb.Normal([9, 8, 0.05, -5], se=1.0), eb.NormalPrior(mean=0.0, variance=1e4)
+    assert_array_equal(eb.discoveries(eb.fit(data, wide, weights=[1, 1, 0, 0])), [1, 1, 0, -1])

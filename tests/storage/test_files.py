@@ -6,10 +6,13 @@
 
 import datetime
 import decimal
+import io
 import json
 import os
 import pickle
+import uuid
 import zipfile
+import zoneinfo
 from pathlib import Path
 
 import jax
@@ -20,6 +23,8 @@ from features.custom import Logistic
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxeb as eb
+from jaxeb.storage.labels import describe_label, rebuild_label
+from jaxeb.storage.pickles import read_pickle
 
 HERE = Path(__file__).parent
 ANSWERS = json.loads((HERE / "version_0/answers.json").read_text())
@@ -180,3 +185,26 @@ def test_a_function_that_returns_a_fit_can_be_exported(kind, prior):
     fit = jax.export.deserialize(exported.serialize()).call(y)
     assert isinstance(fit, eb.Fit)
     assert_allclose(fit.mean, [0.5, 1.5] if kind is not eb.Poisson else [1, 2], rtol=1e-6)
+
+
+def test_a_lone_row_does_not_show_through_its_groups_prior(path):
+    data = eb.Normal([1, 9.125, 2, 3, 6], se=1.0)
+    eb.save(path, eb.fit_groups(data, eb.NormalPrior(), [*"abaaa"], method="reml"), data=False)
+    assert np.float32(9.125).tobytes() not in path.read_bytes()
+    new = eb.load(path).predict(eb.Normal([4.0, 4.0], se=1.0), ["a", "b"])
+    assert_allclose(new.mean, [4 - 1 / np.var([1, 2, 3, 6], ddof=1), 4], rtol=1e-5)
+
+
+@pytest.mark.parametrize("protocol", [0, 2, 5])
+def test_labels_are_read_from_pickles_and_saved(protocol):
+    labels = [
+        *(pd.Period("2020-02-03", code) for code in ("M", "Q", "W", "Y", "D", "h")),
+        pd.Timestamp("2020-01-01", tz="Europe/Paris"),
+        datetime.datetime(2020, 1, 1, tzinfo=zoneinfo.ZoneInfo("Asia/Tokyo")),
+        uuid.UUID(int=7),
+        np.datetime64("2020-01-01"),
+        datetime.timedelta(3),
+    ]
+    read = read_pickle(io.BytesIO(pickle.dumps(labels, protocol)), {})
+    assert list(map(str, read)) == list(map(str, labels))
+    assert [rebuild_label(json.loads(json.dumps(describe_label(x)))) for x in labels] == labels

@@ -9,7 +9,7 @@ from jax import Array
 from jaxeb.core.arrays import ArrayLike
 from jaxeb.distributions.gamma_beta import LogGammaOrLogitBeta
 from jaxeb.distributions.links import LOG
-from jaxeb.families.linked.pair import Pair, moderate_exp
+from jaxeb.families.linked.pair import Pair
 from jaxeb.families.linked.prior import LinkedPrior, PairLearner, declared_centre
 from jaxeb.model.fields import SPREAD, declared
 from jaxeb.model.learner import register
@@ -18,6 +18,11 @@ from jaxeb.numerics.stirling import negative_binomial_kernel, poisson_constant
 from jaxeb.numerics.weighting import Weighting
 from jaxeb.observations.base import Observation
 from jaxeb.observations.poisson import Poisson
+
+
+def _moderate_exp(x: Array) -> Array:
+    """exp(x), capped where its square would soon overflow."""
+    return jnp.exp(jnp.minimum(x, 0.4 * jnp.log(jnp.finfo(x.dtype).max)))
 
 
 class PoissonGamma(Pair):
@@ -43,7 +48,7 @@ class PoissonGamma(Pair):
         return cls(counts, expected, rate, typical)
 
     def _mean(self, shift: Array) -> Array:
-        return self.expected * moderate_exp(shift)
+        return self.expected * _moderate_exp(shift)
 
     def log_marginal(self, shift: Array, spread: Array) -> Array:
         return negative_binomial_kernel(self.counts, self._mean(shift), spread)
@@ -87,7 +92,7 @@ class PoissonGamma(Pair):
 
     def moments(self, shift: Array, spread: Array, anchor: Array) -> tuple[Array, Array]:
         gain = 1 + self.counts * spread
-        mean = self.rate / anchor * moderate_exp(shift) * self.shrinkage(shift, spread) * gain
+        mean = self.rate / anchor * _moderate_exp(shift) * self.shrinkage(shift, spread) * gain
         return mean, mean * mean * (spread / gain)
 
     def shapes(self, shift: Array, spread: Array, anchor: Array) -> LogGammaOrLogitBeta:

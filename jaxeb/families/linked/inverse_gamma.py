@@ -33,7 +33,6 @@ class VarianceInverseGamma(Pair):
 
     precision: PoissonGamma
 
-    methods: ClassVar[tuple[str, ...]] = ("bayes", "ml", "moments")
     change_needs_spread: ClassVar[bool] = True
     hyperprior_power: ClassVar[int] = 1
     slope_sd: ClassVar[float] = jnp.inf

@@ -20,9 +20,6 @@ from jaxeb.numerics.weighting import Weighting
 class Pair(Pytree):
     """Units' data, and their priors' centres at a shift of 0."""
 
-    methods: ClassVar[tuple[str, ...]] = ("bayes", "ml")
-    """With "moments", the pair must give `moment_node`."""
-
     bounded: ClassVar[bool] = False
     """Whether θ's range is bounded, so that all its moments are finite."""
 
@@ -102,7 +99,7 @@ class Pair(Pytree):
         return -weighting.only(self.is_interior()).count(jnp.float32)
 
     def moment_node(self, likelihood: Any, spread: Array | None) -> Node:
-        """As `Likelihood.moment_node`, given the `LinkedLikelihood` that holds the pair."""
+        """As `Likelihood.moment_node`, for a prior that offers "moments"."""
         raise NotImplementedError
 
     # The default hyperprior. `typical` is the average unit's shift.
@@ -128,8 +125,3 @@ class Pair(Pytree):
     def shrinkage(self, shift: Array, spread: Array) -> Array:
         """The weight on the prior."""
         return 1 / (1 + self.link_variance(shift, spread) * (1 / self.link_noise(shift) - 1))
-
-
-def moderate_exp(x: Array) -> Array:
-    """exp(x), capped where its square would soon overflow."""
-    return jnp.exp(jnp.minimum(x, 0.4 * jnp.log(jnp.finfo(x.dtype).max)))

@@ -136,9 +136,6 @@ class PairLearner(ConjugateLearner):
     def __init__(self, pair: type[Pair]) -> None:
         self.pair = pair
 
-    def methods(self, prior: LinkedPrior) -> tuple[str, ...]:
-        return self.pair.methods
-
 
 class LinkedModel(WorkingModel, stored_as="linked regression"):
     """A `LinkedPrior` in one dataset's working coordinates.

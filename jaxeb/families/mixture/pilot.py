@@ -77,11 +77,11 @@ class PilotEstimates(Pytree):
         gaps = (self.estimate - centre) / finest
         # The precise units' sd, from the mean of their logarithms so that outliers count little.
         weights = (1 + noise**2) ** -2
-        width = 1.6 * jnp.exp(self._weighted_mean(jnp.log(jnp.hypot(gaps, 0.25)), weights))
+        width = 1.45 * jnp.exp(self._weighted_mean(jnp.log(jnp.hypot(gaps, 0.25)), weights))
         # The prior's variance, on the high side where only a few units show it.
         doubt = self._weighted_mean(weights, weights) / (self.weighting.total(weights) + 1e-30)
         variance = jnp.maximum(width**2 * (1 + 8 * doubt) - 1, 0)
-        wanted = jnp.sqrt(variance + jnp.maximum(finest / self.typical_se, 0.5) ** 2)
+        wanted = jnp.sqrt(variance + jnp.maximum(finest / self.typical_se, 0.4) ** 2)
         resolved = self._replace(resolved_se=jnp.minimum(self.typical_se, finest * wanted))
         if not rescale:
             return resolved

@@ -102,11 +102,13 @@ def _most_precise(data: MultivariateNormal) -> Array:
     return lax.stop_gradient(data.y[jnp.argmin(jnp.where(data.observed, sizes, jnp.inf))])
 
 
-def _present(variances: Array, observed: Array) -> Array:
+def _present(variances: Array, weighting: Weighting) -> Array:
     """Which units hold one coordinate. A missing one has a huge variance and a made-up value."""
-    few = min(3, len(variances))  # one or two very precise units don't set the scale
-    precise = -lax.top_k(-jnp.where(observed, variances, jnp.inf), few)[0][-1]
-    return observed & (variances <= _MISSING * precise)
+    least, where = lax.top_k(-jnp.where(weighting.used, variances, jnp.inf), min(3, len(variances)))
+    # One or two very precise units don't set the scale.
+    enough = jnp.cumsum(weighting.counts(variances.dtype)[where]) >= 3
+    precise = -jnp.max(jnp.where(enough, least, least[-1]))
+    return weighting.used & (variances <= _MISSING * precise)
 
 
 class FittedMultivariate(FittedPrior, stored_as="multivariate fit"):
@@ -198,7 +200,7 @@ class FittedMultivariate(FittedPrior, stored_as="multivariate fit"):
     def hyperparameters(self, training: Units, tail: Array) -> Intervals:
         data, mean, cov = _vectors(training), self.origin + self.shift, self.between.matrix
         total = diagonal(data.cov) + diagonal(cov)
-        present = jax.vmap(_present, (1, None))(total, data.observed)
+        present = jax.vmap(_present, (1, None))(total, training.weighting)
         unit = jnp.exp(Weighting(present, training.weights).average(jnp.log(total).T) / 2)
         # In these units: sums of two coordinates above the diagonal, and differences below it.
         identity = jnp.eye(len(mean), dtype=mean.dtype)

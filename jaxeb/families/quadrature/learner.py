@@ -122,7 +122,7 @@ class QuadratureLearner(Learner):
     """The fallback, for a pair with no closed form."""
 
     def methods(self, prior: Prior) -> tuple[str, ...]:
-        return ("bayes", "ml") if prior.spread_name else prior.methods
+        return tuple(method for method in prior.methods if method in ("bayes", "ml"))
 
     def learn(
         self, prior: Prior, units: Units, method: str, options: Options
