@@ -350,12 +350,12 @@ def test_a_log_spline_converges_when_its_outliers_are_very_unlikely():
 )
 def test_far_units_are_believed_and_a_typo_spoils_no_others(prior):
     rng = np.random.default_rng(0)
-    theta = rng.normal(size=200)
-    y = rng.normal(theta, 0.5)
+    y = rng.normal(0, 1.1, 200)
+    clean = eb.fit(eb.Normal(y, se=0.5), prior)
     y[0] = 1500
     fit = eb.fit(eb.Normal(y, se=0.5), prior)
-    lower, upper = fit.interval()
-    assert np.mean((lower <= theta) & (theta <= upper)) > 0.9
+    assert np.sqrt(np.mean(((fit.mean - clean.mean) / clean.sd)[1:] ** 2)) < 0.2
+    assert_allclose(np.mean(fit.sd[1:]), np.mean(clean.sd[1:]), rtol=0.1)
 
     far = np.resize([30.0, 700.0, -1000.0, 2e4], 200)
     for new in fit.predict(eb.Normal(far, se=0.5)), eb.fit(eb.Normal(far, se=0.5), fit.prior):

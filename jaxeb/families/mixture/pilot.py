@@ -85,12 +85,11 @@ class PilotEstimates(Pytree):
         resolved = self._replace(resolved_se=jnp.minimum(self.typical_se, finest * wanted))
         if not rescale:
             return resolved
-        total = jnp.sqrt(variance + noise**2 + 1e-12)
+        total = jnp.hypot(jnp.sqrt(variance + 1e-12), self.se / finest)
         # A unit that is further out than chance allows is left where it is.
         real = jnp.clip(jnp.abs(gaps) / total - jnp.sqrt(2 * jnp.log(self.count + 2)) - 0.3, 0, 1)
-        moved = self.estimate - (1 - real) * jnp.maximum(1 - wanted / total, 0) * (
-            self.estimate - centre
-        )
+        kept = real + (1 - real) * jnp.minimum(wanted / total, 1)
+        moved = jnp.where(kept < 1, centre + kept * (self.estimate - centre), self.estimate)
         return resolved._replace(estimate=jnp.where(self.used, moved, 0))
 
     def _bounded(self, at_end: Array, side: int) -> "PilotEstimates":

@@ -105,7 +105,8 @@ class Tabulated(Distribution):
         smooth, means = ~self._is_atom, self.means / self.unit
         share = self._sum(1, smooth) + jnp.finfo(means.dtype).tiny
         mean = self._sum(means, smooth) / share
-        sd = safe_sqrt(self._sum((means - mean) ** 2 + self.variances, smooth) / share)
+        gaps = jnp.clip(means - mean, -1e15, 1e15)  # a component with no weight may be anywhere
+        sd = safe_sqrt(self._sum(gaps**2 + self.variances, smooth) / share)
         # The bound is tight, because a long step might pass over a narrow component unseen.
         error = float(jnp.finfo(means.dtype).eps) ** 1.25
         root = solve_quantile(self, probability, side, (mean, sd), error, skip=index >= 0)
