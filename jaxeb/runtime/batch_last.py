@@ -51,14 +51,26 @@ def datasets_innermost(function: Callable[..., Result]) -> Callable[..., Result]
     def reordered(*arguments: Any) -> Result:
         program, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)
         inputs = _reverse(jax.tree.leaves(arguments))
+        # jax 0.10 can't differentiate a branch that takes a typed key, so keys go in as their bits.
+        kinds = {i: jax.random.key_impl(x) for i, x in enumerate(inputs) if _is_key(x)}
+        inputs = [jax.random.key_data(x) if i in kinds else x for i, x in enumerate(inputs)]
+
+        def replay(inputs: list[Any]) -> list[Any]:
+            keys = {i: jax.random.wrap_key_data(inputs[i], impl=kind) for i, kind in kinds.items()}
+            return _replay(program, [keys.get(i, x) for i, x in enumerate(inputs)])
+
         blank = lambda _: _reverse([jnp.zeros(x.shape, x.dtype) for x in jax.tree.leaves(shapes)])
         # Always true, though XLA can't tell. The branch stops it from fusing the transposes into
         # the arithmetic, which would then not be vectorised.
         always = lax.clz(inputs[0].ravel()[0].astype(jnp.int32)) >= 0
-        results = lax.cond(always, recomputed(partial(_replay, program)), blank, inputs)
+        results = lax.cond(always, recomputed(replay), blank, inputs)
         return jax.tree.unflatten(jax.tree.structure(shapes), _reverse(results))
 
     return reordered
+
+
+def _is_key(x: Any) -> bool:
+    return jnp.issubdtype(jax.typeof(x).dtype, jax.dtypes.prng_key)
 
 
 def _reverse(arrays: Sequence[Any]) -> list[Any]:

@@ -123,12 +123,13 @@ def _matched_spread(variance: Array) -> Array:
     """The spread that gives log θ this variance."""
     excess = lambda t, target: jnp.log(log_gamma_variance(jnp.exp(t)) / target)
     target = jnp.where(variance > 0, variance, 1)
+    constant = lax.stop_gradient(target)
 
     def propose(t: Array) -> tuple[Array, Array, Array]:
-        value, slope = jax.value_and_grad(excess)(t, lax.stop_gradient(target))
+        value, slope = jax.value_and_grad(excess)(t, constant)
         return -value / slope, value < 0, value**2 < jnp.finfo(t.dtype).eps
 
-    root = find_root(propose, jnp.log(lax.stop_gradient(target)), 100.0)
+    root = find_root(propose, jnp.log(constant), 100.0)
     root = implicit_root(excess, root, target, variance > 0)
     return jnp.where(variance > 0, jnp.exp(root) / 2, 0)
 
