@@ -17,6 +17,20 @@ gc.set_threshold(100_000, 50, 100)  # tracing makes millions of small objects
 
 import jax  # noqa: E402 - it reads the environment
 
+QUICK = tuple(
+    f"tests/{name}"
+    for name in (
+        "core",
+        "numerics",
+        "diagnostics",
+        "groups",
+        "runtime/test_batch_last",
+        "families/test_normal_plug_in",
+        "test_layers",
+        "test_limits",
+    )
+)
+
 
 @pytest.fixture
 def x64():
@@ -35,3 +49,9 @@ def dtype(request):
 def release_compiled_code():
     yield
     jax.clear_caches()
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.nodeid.startswith(QUICK):
+            item.add_marker(pytest.mark.quick)

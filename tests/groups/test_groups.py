@@ -178,7 +178,7 @@ def test_padding_changes_nothing_for_other_models(observe, prior, method):
     fit = eb.fit_groups(observe(df), prior, df["label"], method=method)
     alone = eb.fit(observe(df[rows]), prior, method=method)
     close((fit.mean[rows], fit.sd[rows], fit["a"].prior), (alone.mean, alone.sd, alone.prior), 1e-3)
-    if prior.free:
+    if prior.unknown:
         assert fit["b"].status == eb.Status.TOO_FEW_UNITS
         close(fit.mean[lone], np.asarray(observe(df).raw)[lone])
     assert "5 groups" in str(fit)
