@@ -92,7 +92,11 @@ def test_float64_derivatives_match_finite_differences(feature):
         values = flat(feature.function(*inputs, where))
         return jnp.sum(jnp.where(jnp.isnan(values), 0, weights * values)), values
 
-    @partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})  # compiles sooner
+    options = {"xla_backend_optimization_level": 0}  # compiles sooner
+    if jax.default_backend() == "gpu":  # its scatters otherwise add in any order
+        options["xla_gpu_deterministic_ops"] = True
+
+    @partial(jax.jit, compiler_options=options)
     def derivatives(inputs, direction):
         """The values, their weighted gradient, and the gradient's change along `direction`."""
         gradient = jax.grad(objective, has_aux=True)

@@ -154,7 +154,7 @@ def _timestamp(ticks: int, _: Any, zone: Any, resolution: int) -> datetime.datet
     )
 
 
-def _period(_: None, ordinal: int, offset: _Record) -> Any:
+def _period(_: None, offset: _Record, ordinal: int) -> Any:
     import pandas
 
     if (name := type(offset).__name__) not in _FREQUENCIES:
