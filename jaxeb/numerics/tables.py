@@ -5,13 +5,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from jaxeb.runtime.blocks import split
 from jaxeb.runtime.loops import zeros_like_result
 
-_COLUMNS = 8
 _STORED_BYTES = 2**30  # a larger table is recomputed on every pass
 
 
@@ -32,12 +30,10 @@ def per_item(table: Array, weights: Array) -> Array:
 def per_component(table: Array, weights: Array) -> Array:
     """Each component's weighted sum over the items.
 
-    A product may add its terms one by one, and on tied data their rounding errors all have one
-    sign. So the items are dealt into columns, and each column's sum is short.
+    A matrix product may add its terms one by one, and on tied data their rounding errors all have
+    one sign. XLA's own sums go through partial sums, and so stay accurate.
     """
-    dealt = np.arange(len(weights))[:, None] % _COLUMNS == np.arange(_COLUMNS)
-    columns = jnp.where(dealt, weights[:, None], 0)
-    return jnp.sum(jnp.matmul(table, columns, precision="highest"), axis=1)
+    return jnp.sum(table * weights, axis=1)
 
 
 class Likelihoods:

@@ -5,117 +5,34 @@ from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-import optax
 from jax import Array, lax
 
-from jaxeb.core.pytree import Pytree, static
 from jaxeb.core.status import Status, status_of
 from jaxeb.distributions.base import Distribution
 from jaxeb.distributions.gamma_beta import Unlinked
 from jaxeb.distributions.mixture import Family, Mixture, draw_index
 from jaxeb.distributions.normal import Gaussian
 from jaxeb.families.quadrature.integrator import POINTS_PER_UNIT, Integrated, Integrator
-from jaxeb.families.quadrature.panels import Panels
+from jaxeb.families.quadrature.search import (
+    QuadratureObjective,
+    error_root,
+    find_peak,
+    level_and_scatter,
+    log_total,
+    mean_height,
+)
 from jaxeb.model.coordinates import Coordinates
-from jaxeb.model.hyperpriors import Hyperprior
 from jaxeb.model.learner import FittedPrior, Intervals, Learner, Options, register
-from jaxeb.model.predictor import centres
 from jaxeb.model.prior import Prior
 from jaxeb.model.units import Units
-from jaxeb.numerics.climb import climb, implicit_maximum
+from jaxeb.numerics.climb import implicit_maximum
 from jaxeb.numerics.cubature import MOST_LATTICE_AXES, cubature
-from jaxeb.numerics.linalg import inverse_cholesky, matmul
+from jaxeb.numerics.linalg import matmul
 from jaxeb.numerics.profiles import natural_axes
 from jaxeb.numerics.special import safe_sqrt
 from jaxeb.observations.base import Observation
 from jaxeb.runtime.blocks import one_at_a_time
-from jaxeb.runtime.loops import batch_max, remembered, select
-
-_RANGE = 10.0  # how far a constrained field may move from its start, on its link's scale
-_UNITS_FOR_START = 512
-
-
-class QuadratureObjective(Pytree):
-    """The log likelihood, or with `bayes` the log posterior density, per observed unit."""
-
-    coordinates: Coordinates
-    integrator: Integrator
-    hyperprior: Hyperprior | None
-    bayes: bool = static()
-
-    @property
-    def count(self) -> Array:
-        return jnp.maximum(self.integrator.units.count, 1)
-
-
-def _log_total(posterior: Panels) -> Array:
-    return posterior.log_total
-
-
-def _value(x: Array, objective: QuadratureObjective) -> Array:
-    prior, weighting = objective.coordinates.filled(x), objective.integrator.units.weighting
-    value = weighting.total(objective.integrator.summarise(prior, _log_total))
-    if objective.bayes and prior.spread_name in objective.coordinates.prior.unknown:
-        spread = prior.given_spread
-        value += jnp.log(spread) + (objective.hyperprior or prior.simple_hyperprior)(spread)
-    return value / objective.count
-
-
-def _domains(prior: Prior) -> list[str]:
-    return [prior.fields()[name].domain for name in prior.unknown]
-
-
-def _start(objective: QuadratureObjective, scatter: Array) -> Array:
-    """Try each field in turn at a few values of the sizes that the data suggest."""
-    coordinates, link = objective.coordinates, objective.integrator.units.data.link
-    objective = objective._replace(integrator=objective.integrator.thinned(_UNITS_FOR_START))
-    level = objective.integrator.start
-    log_scatter, typical = jnp.log(scatter), link.inverse(level)
-    choices = {
-        "real": [level, typical, 0, -level, scatter, 1],
-        "positive": [
-            log_scatter,
-            2 * log_scatter,
-            -2 * log_scatter,
-            1.4,
-            log_scatter - 2,
-            jnp.log(jnp.abs(typical)),
-        ],
-        "probability": [0, level, -2, 2, -4, 4],
-    }
-    domains = _domains(coordinates.prior)
-    table = jnp.array([choices[domain] for domain in domains], level.dtype).reshape(-1, 6)
-    slopes = jnp.zeros(0 if coordinates.centre is None else len(coordinates.centre), level.dtype)
-
-    def attempt(state: tuple[Array, Array, Array, Array]) -> tuple[Array, Array, Array, Array]:
-        n, _, best, highest = state
-        field = n // 6 % len(table)
-        x = best.at[field].set(table[field, n % 6])
-        value = _value(x, objective)
-        # After a gain, every other field is worth another try.
-        return n + 1, *select(value > highest, (n - n % 6 + table.size, x, value), state[1:])
-
-    first = jnp.concatenate([table[:, 0], slopes])
-    state = (jnp.int32(0), jnp.int32(table.size), first, jnp.full_like(level, -jnp.inf))
-    more = lambda state: state[0] < jnp.minimum(state[1], 2 * table.size)
-    return lax.while_loop(more, attempt, state)[2] if domains else first
-
-
-def _search(
-    optimizer: optax.GradientTransformation | None,
-    objective: QuadratureObjective,
-    scatter: Array,
-    skip: Array,
-) -> tuple[Array, Array, Array]:
-    """The peak, which of its coordinates are not held at a bound, and whether it was reached."""
-    coordinates, start = objective.coordinates, _start(objective, scatter)
-    constrained = [domain != "real" for domain in _domains(coordinates.prior)]
-    constrained += [False] * (len(start) - len(constrained))
-    reach = np.where(constrained, _RANGE, np.inf).astype(start.dtype)
-    value = partial(_value, objective=objective)
-    x, converged = climb(value, start, (start - reach, start + reach), optimizer, skip)
-    return x, (jnp.abs(x - start) < 0.999 * reach) & ~skip, converged
+from jaxeb.runtime.loops import batch_max, remembered
 
 
 class QuadratureLearner(Learner):
@@ -128,7 +45,7 @@ class QuadratureLearner(Learner):
         self, prior: Prior, units: Units, method: str, options: Options
     ) -> tuple[FittedPrior, Prior, Array]:
         """Climb to a local maximum; under "bayes", integrate around it as well."""
-        data, (level, scatter) = units.data, _level_and_scatter(units)
+        data, (level, scatter) = units.data, level_and_scatter(units)
         working, pooled = prior, jnp.array(True)
         if prior.spread_name and prior.given_spread is not None:
             # Quadrature needs a prior of some width, and no pooling needs no prior.
@@ -149,9 +66,9 @@ class QuadratureLearner(Learner):
 
         needed = coordinates.size + (2 if objective.bayes and options.hyperprior is None else 0)
         too_few = units.count < needed
-        search = partial(_search, options.optimizer)
+        search = partial(find_peak, options.optimizer)
         x, free, converged = one_at_a_time(search, lax.stop_gradient(objective), scatter, too_few)
-        x = implicit_maximum(_value, x, objective, free)
+        x = implicit_maximum(mean_height, x, objective, free)
         status = status_of(too_few, converged, ~free.all())
         learned = FittedByQuadrature(pooled & ~too_few, coordinates, x, free)
         filled = prior._replace(**coordinates.fields(x))
@@ -161,47 +78,23 @@ class QuadratureLearner(Learner):
 register(Observation, Prior, QuadratureLearner())
 
 
-def _level_and_scatter(units: Units) -> tuple[Array, Array]:
-    """Roughly where the units lie on the link's scale, and how widely."""
-    units = lax.stop_gradient(units)
-    data = units.data
-    estimates, errors = data.normal_approximation()
-    estimates -= centres(units)
-    # Units whose likelihood has no clear peak should not set the scale.
-    smallest = jnp.min(jnp.where(data.observed, errors, jnp.inf))
-    weights = jnp.where(data.observed, 1 / jnp.hypot(1, errors / smallest), 0)
-    weights = units.weighting.repeated(weights)
-    weights /= jnp.maximum(jnp.sum(weights), 1e-30)
-    level = jnp.sum(weights * estimates)
-    return level, jnp.sum(weights * (jnp.abs(estimates - level) + errors)) + ~data.observed.any()
-
-
-def _root(objective: QuadratureObjective, x: Array, free: Array) -> Array:
-    """F, where FᵀF is the covariance of x. It only sizes intervals and grids, so is a constant."""
-    objective, x = lax.stop_gradient((objective, x))
-    information = -objective.count * jax.hessian(_value)(x, objective)
-    root = inverse_cholesky(
-        jnp.where(free & free[:, None], information, jnp.eye(len(x), dtype=x.dtype))
-    )
-    return jnp.where(jnp.isfinite(root).all(), root, jnp.eye(len(x), dtype=x.dtype))
-
-
 def _with_points(
     learned: "FittedByQuadrature", objective: QuadratureObjective
 ) -> "FittedByQuadrature":
     """Add a cubature over the hyperparameters' posterior."""
-    ones, root = jnp.ones_like(learned.x), _root(objective, learned.x, learned.free)
+    ones, root = jnp.ones_like(learned.x), error_root(objective, learned.x, learned.free)
     peak, constant = lax.stop_gradient((learned.x, objective))
     if len(peak) > MOST_LATTICE_AXES:
         effects = constant.coordinates.effects(root, constant.integrator.units)
         root = matmul(natural_axes(effects), root)
-    at = lambda x: constant.count * _value(x, constant)
+    at = lambda x: constant.count * mean_height(x, constant)
     lines = lambda distances: lax.map(at, peak + distances[:, None] * root)
     rule = cubature(3 * ones[0], 0.9 * ones, 9 * ones, ones[0], fine=False)
     steps, volumes = remembered(rule.following(lines, ones).placed())
     points = peak + matmul(steps, root)
     logs = (
-        objective.count * lax.map(jax.checkpoint(lambda x: _value(x, objective)), points) + volumes
+        objective.count * lax.map(jax.checkpoint(lambda x: mean_height(x, objective)), points)
+        + volumes
     )
     learned = learned._replace(root=root, points=points, weights=_normalised(logs))
     prior, units = objective.coordinates.prior, objective.integrator.units
@@ -299,7 +192,7 @@ class FittedByQuadrature(FittedPrior, stored_as="quadrature fit"):
         raise ValueError("`shrinkage` is a weight on the prior, which only a conjugate pair has.")
 
     def log_marginal(self, units: Units) -> Array:
-        return self._family(units).integrator.summarise(self.coordinates.filled(self.x), _log_total)
+        return self._family(units).integrator.summarise(self.coordinates.filled(self.x), log_total)
 
     def sample(self, key: Array, units: Units) -> Array:
         choice, key = jax.random.split(key)
@@ -322,5 +215,5 @@ class FittedByQuadrature(FittedPrior, stored_as="quadrature fit"):
         likelihood = QuadratureObjective(
             self.coordinates, Integrator.of(training, self.coordinates.origin), None, False
         )
-        root = _root(likelihood, self.x, self.free) if self.root is None else self.root
+        root = error_root(likelihood, self.x, self.free) if self.root is None else self.root
         return self.coordinates.wald_limits(self.x, root, tail, self.pooled)
