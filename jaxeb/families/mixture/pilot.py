@@ -81,7 +81,9 @@ class PilotEstimates(Pytree):
         # The prior's variance, on the high side where only a few units show it.
         doubt = self._weighted_mean(weights, weights) / (self.weighting.total(weights) + 1e-30)
         variance = jnp.maximum(width**2 * (1 + 8 * doubt) - 1, 0)
-        wanted = jnp.sqrt(variance + jnp.maximum(finest / self.typical_se, 0.4) ** 2)
+        # On a link's scale the se follows the estimate, so only large differences in it count.
+        least = jnp.maximum(finest / self.typical_se, 0.4) if rescale else 2.0
+        wanted = jnp.sqrt(variance + least**2)
         resolved = self._replace(resolved_se=jnp.minimum(self.typical_se, finest * wanted))
         if not rescale:
             return resolved
