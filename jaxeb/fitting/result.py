@@ -145,7 +145,7 @@ class Fit(FitState, stored_as="Fit"):
     def _without_data(self) -> "Fit":
         """A copy with no units, which still predicts."""
         nothing = (slice(None),) * self.status.ndim + (slice(0),)
-        mean, sd = (np.asarray(x)[nothing] for x in (self.mean, self.sd))
+        mean, sd = jax.tree.map(lambda x: np.asarray(x)[nothing], (self.mean, self.sd))
         units = self._training or self._units
         units = units and units.emptied()
         too_few = np.asarray(self.status) == Status.TOO_FEW_UNITS

@@ -111,7 +111,8 @@ class LinkedPrior(ConjugatePrior):
         )
         if fields["dispersion"] == 0:
             return HostMixture(shift, centre[None], np.zeros(1), np.ones(1))
-        found = self.shapes(centre + shift, np.maximum(fields["dispersion"], 10 / HUGE))  # type: ignore[arg-type]
+        dispersion: Any = np.maximum(fields["dispersion"], 10 / HUGE)
+        found = self.shapes(centre + shift, dispersion)
         a, b = (
             HUGE if x is None else np.maximum(np.asarray(x, float), 1 / HUGE)
             for x in (found.a, found.b)
