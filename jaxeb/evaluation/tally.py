@@ -54,9 +54,9 @@ class Tally(Pytree):
 
     def merged(self, other: Self) -> Self:
         """Knuth's two-sum for the totals, and Chan, Golub and LeVeque's update for the spreads."""
-        total = self.total + other.total
-        kept = total - self.total
-        dropped = lax.stop_gradient((self.total - (total - kept)) + (other.total - kept))
+        total, dropped = _two_sum(self.total, other.total)
+        # Handed back at once, the remainder stays too small for its own rounding to matter.
+        total, remainder = _two_sum(total, self.remainder + other.remainder + dropped)
         weight = self._n * (other._n / jnp.maximum(self._n + other._n, 1))
         between = (other._mean - self._mean) * jnp.sqrt(weight)
         size = lax.stop_gradient(self.spread + other.spread + jnp.abs(between))
@@ -66,7 +66,7 @@ class Tally(Pytree):
             count=self.count + other.count,
             failed=self.failed + other.failed,
             total=total,
-            remainder=self.remainder + other.remainder + jnp.where(jnp.isfinite(total), dropped, 0),
+            remainder=remainder,
             spread=unit * safe_sqrt(squares),
         )
 
@@ -83,6 +83,14 @@ class Tally(Pytree):
             name: (mean.reshape(-1, *shape), error.reshape(-1, *shape))
             for (name, shape), mean, error in columns
         }
+
+
+def _two_sum(a: Array, b: Array) -> tuple[Array, Array]:
+    """The rounded sum, and exactly what the rounding dropped."""
+    total = a + b
+    kept = total - a
+    dropped = (a - (total - kept)) + (b - kept)
+    return total, lax.stop_gradient(jnp.where(jnp.isfinite(total), dropped, 0))
 
 
 def _sums(values: Array, counts: Array, count: Array) -> tuple[Array, Array, Array]:

@@ -89,7 +89,7 @@ def prior(fit: Fit, *, bins: int | None = None, ax: "Axes | None" = None) -> "Ax
     canvas.legend(ax, entries)
     if model is None:
         canvas.remark(ax, canvas.NO_PRIOR)
-    elif beyond := round(zeros + each * (len(index) - drawn.sum())):
+    elif beyond := round(float(zeros + each * (len(index) - drawn.sum()))):
         canvas.remark(ax, f"Not drawn: {counted(beyond, 'unit')} beyond the axis")
     return ax
 
