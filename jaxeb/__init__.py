@@ -9,6 +9,7 @@ from jaxeb.evaluation.sure import sure
 from jaxeb.families.linked.beta import BetaPrior
 from jaxeb.families.linked.gamma import GammaPrior
 from jaxeb.families.linked.inverse_gamma import InverseGammaPrior
+from jaxeb.families.mixture.adaptive import AdaptivePrior
 from jaxeb.families.mixture.log_spline import LogSplinePrior
 from jaxeb.families.mixture.nonparametric import NonparametricPrior
 from jaxeb.families.mixture.point_normal import PointNormalPrior
@@ -27,6 +28,7 @@ from jaxeb.observations.multivariate_normal import MultivariateNormal
 from jaxeb.observations.normal import Normal
 from jaxeb.observations.poisson import Poisson
 from jaxeb.observations.sample_variance import SampleVariance
+from jaxeb.observations.student_t import StudentT
 from jaxeb.rules.heterogeneity import heterogeneity
 from jaxeb.rules.moderated_t import moderated_t
 from jaxeb.rules.robbins import compound_sign, robbins
@@ -42,6 +44,7 @@ from jaxeb.rules.tweedie import tweedie, tweedie_natural
 from jaxeb.storage.files import load, save
 
 __all__ = [
+    "AdaptivePrior",
     "BetaPrior",
     "Binomial",
     "Evaluation",
@@ -62,6 +65,7 @@ __all__ = [
     "SampleVariance",
     "ScaleMixturePrior",
     "Status",
+    "StudentT",
     "baranchik",
     "baranchik_r",
     "compound_sign",

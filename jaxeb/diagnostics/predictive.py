@@ -47,10 +47,13 @@ class Predictive(NamedTuple):
     def of(cls, units: Units, prior: Prior, index: np.ndarray) -> Self:
         """The units at `index`, which must have finite covariates and offsets."""
         chosen = jax.tree.map(lambda x: np.asarray(x)[index].astype(float), units)
-        moved = shift(chosen, prior.given.get("coef"), lambda x, coef: x @ np.asarray(coef, float))
-        moved = np.zeros(len(index)) if moved is None else moved
-        exact = prior.host_distribution(chosen.data, moved)
-        return cls(chosen.data, exact or _tabulated(prior, chosen.data, moved), index)
+        terms = jax.tree.map(lambda x: np.asarray(x, float), prior.terms)
+        chosen = terms.applied(chosen, lambda x, coef: np.asarray(x) @ coef)
+        moved, logs = (
+            np.zeros(len(index)) if x is None else x for x in (shift(chosen), chosen.scale_offset)
+        )
+        exact = prior.host_distribution(chosen.data, moved, np.exp(logs))
+        return cls(chosen.data, exact or _tabulated(prior, chosen.data, moved, np.exp(logs)), index)
 
     @property
     def count_size(self) -> Floats | None:
@@ -84,7 +87,8 @@ class Predictive(NamedTuple):
         """The scores of the chances of data below each unit's own, and of data at most its own."""
         value = np.asarray(self.data._first)
         if self.data.has_threshold:
-            upper = self.at_most(value)
+            end = self.data.upper_end
+            upper = self.at_most(value if end is None else np.asarray(end))
             return upper if self.count_size is None else self.at_most(value - 1), upper
         z = self.prior.draw(np.random.default_rng(_SEED), (_DRAWS, len(value)))
         if not self.is_exact:
@@ -111,7 +115,7 @@ class Predictive(NamedTuple):
             else:
                 middle = prior.weights @ prior.points
                 spread = prior.weights @ ((prior.points - middle) ** 2 + prior.sds**2)
-            centre = prior.shift + middle
+            centre, spread = prior.shift + prior.scale * middle, prior.scale**2 * spread
         noise = data.host_noise(unlinked(data.domain, centre))
         return centre, (rough(data)[1] ** 2 if noise is None else noise) + spread
 
@@ -164,7 +168,7 @@ def _log_density(prior: Prior, z: jax.Array, link: Link) -> jax.Array:
 _compiled_log_density = jax.jit(_log_density, static_argnums=2)
 
 
-def _tabulated(prior: Prior, data: Observation, shift: Floats) -> HostTabulated:
+def _tabulated(prior: Prior, data: Observation, shift: Floats, scale: Floats) -> HostTabulated:
     """A user's prior, on a grid that starts from the data and closes in on the prior's mass."""
     estimate, se = rough(data)
     middle, width = np.median(estimate - shift), np.median(se)
@@ -175,4 +179,4 @@ def _tabulated(prior: Prior, data: Observation, shift: Floats) -> HostTabulated:
         curve = HostTabulated.of(shift, knots, logs)
         low, middle, high = np.interp([-0.5, 0, 0.5], curve.scores, knots)
         width = (high - low) / 2
-    return curve
+    return curve._replace(shift=shift + (1 - scale) * float(prior.pivot(data.link)), scale=scale)

@@ -51,6 +51,19 @@ class HostNormal(NamedTuple):
         return (z - self.mean) / self.sd
 
 
+class HostStudent(NamedTuple):
+    """Student's t, as normals whose variances are `se`² times these, along the first axis."""
+
+    mean: Floats
+    se: Floats
+    variances: Floats
+    weights: Floats
+
+    def normals(self) -> list[HostNormal]:
+        """Those normals."""
+        return [HostNormal(self.mean, self.se * np.sqrt(x)) for x in self.variances]
+
+
 class HostGammaOrBeta(NamedTuple):
     """mode + log(Gamma(a)/a) − log(Gamma(b)/b): a beta's logit, or a gamma's log if b is HUGE."""
 
@@ -100,11 +113,15 @@ def _incomplete_beta(x: Floats, a: Floats, b: Floats) -> Floats:
 
 
 class HostTabulated(NamedTuple):
-    """Any continuous distribution, by its scores at sorted knots, moved by each unit's shift."""
+    """Any continuous distribution, by its scores at sorted knots.
+
+    Each unit's is multiplied by its `scale`, and then moved by its `shift`.
+    """
 
     shift: Floats
     knots: Floats
     scores: Floats
+    scale: Floats | float = 1.0
 
     @classmethod
     def of(cls, shift: Floats, knots: Floats, logs: Floats) -> Self:
@@ -117,28 +134,29 @@ class HostTabulated(NamedTuple):
 
     def score(self, z: Floats) -> Floats:
         """The score of P(Z ≤ z)."""
-        return np.interp(z - self.shift, self.knots, self.scores)
+        return np.interp((z - self.shift) / self.scale, self.knots, self.scores)
 
     def landmarks(self) -> Floats:
         """The points at the scores `_MARKS`."""
-        return self.shift + np.interp(_MARKS, self.scores, self.knots)
+        return self.shift + self.scale * np.interp(_MARKS, self.scores, self.knots)
 
     def draw(self, rng: np.random.Generator, shape: tuple[int, int]) -> Floats:
         """Random draws."""
-        return self.shift + np.interp(rng.normal(size=shape), self.scores, self.knots)
+        return self.shift + self.scale * np.interp(rng.normal(size=shape), self.scores, self.knots)
 
 
 class HostMixture(NamedTuple):
-    """A mixture of normals and point masses, moved by each unit's shift."""
+    """A mixture of normals and point masses, scaled and moved as `HostTabulated` is."""
 
     shift: Floats
     points: Floats
     sds: Floats
     weights: Floats
+    scale: Floats | float = 1.0
 
     def score(self, z: Floats, noise: Floats | float = 0.0) -> Floats:
         """The score of P(Z ≤ z), after adding normal noise with this sd."""
-        gap = z - self.shift
+        gap, noise = (z - self.shift) / self.scale, noise / self.scale
         column = lambda x: x.reshape(-1, *(1,) * gap.ndim)
         scores = (gap - column(self.points)) / np.hypot(column(self.sds), noise)
         return _average(column(self.weights), np.where(np.isnan(scores), np.inf, scores))
@@ -147,15 +165,18 @@ class HostMixture(NamedTuple):
         """The same distribution, tabulated. The components must have some width."""
         knots = np.unique(self.points + self.sds * _MARKS)
         knots = np.append(knots[: -1 : len(knots) // 4000 + 1], knots[-1])
-        return HostTabulated(self.shift, knots, self._replace(shift=np.zeros(1)).score(knots))
+        scores = self._replace(shift=np.zeros(1), scale=1.0).score(knots)
+        return HostTabulated(self.shift, knots, scores, self.scale)
 
     def draw(self, rng: np.random.Generator, shape: tuple[int, int]) -> Floats:
         """Random draws."""
         index = rng.choice(len(self.weights), shape, p=self.weights)
-        return self.shift + self.points[index] + self.sds[index] * rng.normal(size=shape)
+        draws = self.points[index] + self.sds[index] * rng.normal(size=shape)
+        return self.shift + self.scale * draws
 
 
 HostDistribution: TypeAlias = HostMixture | HostGammaOrBeta | HostTabulated
+HostThreshold: TypeAlias = HostNormal | HostStudent | HostGammaOrBeta
 
 
 def score_of(below: Floats, above: Floats) -> Floats:
@@ -182,20 +203,24 @@ def _same_tail(first: HostDistribution, second: HostNormal | HostGammaOrBeta) ->
     return None
 
 
-def cost(first: HostDistribution, second: HostNormal | HostGammaOrBeta) -> float:
+def cost(first: HostDistribution, second: HostThreshold) -> float:
     """About how many microseconds `below` takes for one unit."""
+    if isinstance(second, HostStudent):
+        return sum(cost(first, normal) for normal in second.normals())
     if isinstance(first, HostMixture) and (isinstance(second, HostNormal) or not first.sds.any()):
         return len(first.points) * (0.1 if isinstance(second, HostNormal) else 0.5)
     return 1.0 if _same_tail(first, second) else 25.0
 
 
-def below(first: HostDistribution, second: HostNormal | HostGammaOrBeta) -> Floats:
+def below(first: HostDistribution, second: HostThreshold) -> Floats:
     """The score of P(first < second), for independent draws."""
+    if isinstance(second, HostStudent):
+        return _average(second.weights, np.stack([below(first, x) for x in second.normals()]))
     if isinstance(first, HostMixture):
         if isinstance(second, HostNormal):
             return first.score(second.mean, second.sd)
         if not first.sds.any():
-            scores = second.score(first.shift + first.points[:, None])
+            scores = second.score(first.shift + first.scale * first.points[:, None])
             return -_average(first.weights[:, None], scores)
         first = first.curve()
     elif isinstance(first, HostGammaOrBeta) and isinstance(second, HostGammaOrBeta):

@@ -45,3 +45,9 @@ LOG = Link(jnp.log, _finite_exp, jnp.positive, 0.0, jnp.inf)
 LOGIT = Link(jax.scipy.special.logit, jax.nn.sigmoid, _log_sigmoid_slope, 0.0, 1.0)
 
 LINKS = {"real": IDENTITY, "positive": LOG, "probability": LOGIT}
+
+
+def damping(longest: Array) -> Array:
+    """The share of Newton's step to take on a log or logit scale, if it moves a unit so far."""
+    far = jnp.maximum(longest, 0.5)
+    return (0.5 + 0.5 * jnp.log(2 * far)) / far

@@ -19,7 +19,7 @@ from jaxeb.model.units import Units
 from jaxeb.numerics.special import shares
 from jaxeb.observations.base import Observation
 from jaxeb.observations.normal import Normal
-from jaxeb.runtime.arrays import Shape
+from jaxeb.runtime.arrays import Shape, is_traced
 
 _RANGES = {
     "real": (-np.inf, np.inf, "it must be finite."),
@@ -191,10 +191,15 @@ def _from_prior(prior: Prior, design: Observation) -> tuple[Truth, Shape]:
             f"`truth` is a {type(prior).__name__}, which is for {prior.observation.__name__} "
             f"data, but `design` is a {type(design).__name__}."
         )
-    if "coef" in prior.given:
-        raise ValueError("`truth` has a `coef`. For a regression, give a function from a key to θ.")
+    if terms := {"coef", "scale_coef", "cluster_variance"} & set(prior.given):
+        raise ValueError(
+            f"`truth` has a `{min(terms)}`. For such a model, give a function from a key to θ."
+        )
+    slopes = [x for name, x in prior.given.items() if name.endswith("trend_coef")]
+    if not is_traced(slopes) and any(np.any(np.asarray(x)) for x in slopes):
+        raise ValueError("`truth` has a trend in precision. Give a function from a key to θ.")
     sweep = _sweep(design, *prior.batch_shapes.values())
-    units = Units(jax.eval_shape(lambda: spread_over(design, sweep)), None, None)
+    units = Units(jax.eval_shape(lambda: spread_over(design, sweep)))
     prior = prior.matched_to(units)
     if prior.estimates_anything(units):
         raise ValueError(

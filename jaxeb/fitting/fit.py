@@ -2,6 +2,7 @@
 
 import sys
 import warnings
+from typing import Any
 
 import chex
 import jax
@@ -14,11 +15,13 @@ from jaxeb.core.arrays import ArrayLike
 from jaxeb.core.checks import first_index, passes, require
 from jaxeb.core.functions import Function
 from jaxeb.core.status import Status
+from jaxeb.families.defaults import default_prior
 from jaxeb.fitting.result import Fit
 from jaxeb.fitting.summaries import Dataset
 from jaxeb.model.hyperpriors import Hyperprior
 from jaxeb.model.learner import FittedPrior, Options, learner_for
 from jaxeb.model.prior import Prior, all_checks, batched_checks
+from jaxeb.model.terms import COEFFICIENTS
 from jaxeb.model.units import Units
 from jaxeb.observations.base import Observation
 from jaxeb.runtime.arrays import is_traced
@@ -33,10 +36,14 @@ CONVERGENCE_ADVICE = (
 
 def fit(
     data: Observation,
-    prior: Prior,
+    prior: Prior | None = None,
     *,
     covariates: ArrayLike | None = None,
     offset: ArrayLike | None = None,
+    scale_covariates: ArrayLike | None = None,
+    scale_offset: ArrayLike | None = None,
+    precision_trend: bool | None = None,
+    clusters: Any = None,
     weights: ArrayLike | None = None,
     method: str | None = None,
     hyperprior: Hyperprior | None = None,
@@ -44,17 +51,25 @@ def fit(
 ) -> Fit:
     """Learn a prior from all the units, and give each unit its posterior.
 
-    Unit i's prior is centred at `link(mean) + covariates[i] · coef + offset[i]`. Leading axes of
-    the data are independent datasets. The function is compiled, and differentiable in every array.
+    Unit i's prior is centred at `link(mean) + covariates[i] · coef + offset[i]`, and stretched by
+    `exp(scale_covariates[i] · scale_coef + scale_offset[i])`. Leading axes of the data are
+    independent datasets. The function is compiled, and differentiable in every array.
 
     Args:
         data: The observation, such as `Normal(y, se=se)`, of shape `(..., k)`.
-        prior: The family of priors. Fields left as `None` are estimated.
+        prior: The family of priors. Fields left as `None` are estimated. The default,
+            `AdaptivePrior()`, takes whatever shape the data show.
         covariates: Shape `(..., k, q)`, or `(k,)` for one. They hold no constant column.
         offset: A known shift of each unit's centre, such as a network's prediction.
+        scale_covariates: What the log of each unit's scale depends on, shaped as `covariates`.
+        scale_offset: A known part of each unit's log scale, such as a network's prediction.
+        precision_trend: Whether the centre and scale follow the log of `se`, `exposure` or
+            `trials`. If `None`, `AdaptivePrior` decides from the data, and the others don't.
+        clusters: A column of labels, or a list of nested columns, outermost first. Each cluster
+            has a normal effect on its units' centres. Under `jit` the labels are integers.
         weights: How many identical units each entry stands for, as in a table of counts. It
             equals repeating the entry. One with a weight of 0 is estimated, but teaches nothing.
-        method: `"bayes"`, the default, integrates over the spread. `"adm"` approximates that
+        method: `"bayes"` integrates over the spread. `"adm"` approximates that
             quickly. `"reml"`, `"ml"`, `"pm"` (Paule-Mandel) and `"dl"` (DerSimonian-Laird) plug an
             estimate in, and their intervals can be far too short. Those are `NormalPrior`'s
             methods; every prior lists its own in `methods`, the default first.
@@ -76,8 +91,16 @@ def fit(
         >>> print(f"{fit.mean[0]:.1f} ± {fit.sd[0]:.1f}")
         14.6 ± 10.5
     """
-    require_model(data, prior)
-    units = Units.of(data, covariates, offset, weights)
+    prior = model_for(data, prior).with_trend(precision_trend, data, clusters)
+    units = Units.of(
+        data,
+        covariates=covariates,
+        offset=offset,
+        scale_covariates=scale_covariates,
+        scale_offset=scale_offset,
+        clusters=clusters,
+        weights=weights,
+    )
     prior = prior.matched_to(units)
     method, hyperprior = resolve_options(units, prior, method, hyperprior, optimizer)
     result = fit_quietly(units, prior, hyperprior, method, optimizer)
@@ -86,13 +109,15 @@ def fit(
     return result
 
 
-def require_model(data: Observation, prior: Prior) -> None:
-    """Refuse arguments that are not an observation and a prior for it."""
+def model_for(data: Observation, prior: Prior | None) -> Prior:
+    """The prior, or the default one. Refuse what is not an observation and a prior for it."""
     if not isinstance(data, Observation):
         raise ValueError("`data` must be an observation, such as `eb.Normal(y, se=se)`.")
+    prior = default_prior(data) if prior is None else prior
     if not isinstance(prior, Prior):
         raise ValueError("`prior` must be an instance of a prior, such as `eb.NormalPrior()`.")
-    learner_for(data, prior)
+    learner_for(Units(data), prior)
+    return prior
 
 
 def fit_quietly(
@@ -123,7 +148,8 @@ def resolve_options(
     optimizer: optax.GradientTransformation | None,
 ) -> tuple[str, Hyperprior | None]:
     """Check the settings, and give the method's name and the hyperprior as a pytree."""
-    learner = learner_for(units.data, prior)
+    inner, seen = _outline(prior, units)
+    learner = learner_for(seen, inner)
     offered = learner.methods(prior)
     method = offered[0] if method is None else method
     if method not in offered:
@@ -139,12 +165,27 @@ def resolve_options(
     if optimizer is not None:
         if not isinstance(optimizer, optax.GradientTransformation):
             raise ValueError("`optimizer` must be an optax optimizer, such as `optax.lbfgs()`.")
-        if not learner.searches(prior, units, method):
+        if not learner.searches(inner, seen, method):
             raise ValueError(
                 f"`optimizer` would have no effect: under {method!r}, what this "
                 f"{type(prior).__name__} leaves to estimate has its own solver. Leave it out."
             )
     return method, hyperprior
+
+
+def _outline(prior: Prior, units: Units) -> tuple[Prior, Units]:
+    """What `separated` would give, right only in which fields are None. It costs no arithmetic."""
+    fields: dict[str, Any] = {}
+    for table, coef, trend_coef in (
+        ("covariates", "coef", "trend_coef"),
+        ("scale_covariates", "scale_coef", "scale_trend_coef"),
+    ):
+        used = {coef: getattr(units, table) is not None, trend_coef: prior._trend is not None}
+        known = [name in prior.given for name in used if used[name]]
+        fields[table] = None if all(known) else units.data._first
+        if table == "scale_covariates" and any(known):
+            fields["scale_offset"] = units.data._first
+    return prior._replace(**dict.fromkeys(COEFFICIENTS), _trend=None), units._replace(**fields)
 
 
 def _has_repeats(units: Units) -> bool:
@@ -170,14 +211,15 @@ def _fit_one(
     without_nan = lambda x: jnp.where(jnp.isnan(x), 1, x) if is_float(x) else x
     hyperprior = jax.tree.map(without_nan, hyperprior)
     length = units.data.shape[-1] if units.weights is None else sys.maxsize
-    cleaned = prior.cleaned(valid), units.padded_for_cpu().cleaned(valid).for_learning()
-    learner = learner_for(units.data, prior)
-    learned, filled, status = learner.learn(
-        *cleaned, method, Options(hyperprior, optimizer, length)
+    inner, seen, terms = prior.cleaned(valid).separated(
+        units.padded_for_cpu().cleaned(valid).for_learning()
     )
+    options = Options(hyperprior, optimizer, length)
+    learned, filled, status = learner_for(seen, inner).learn(inner, seen, method, options)
+    learned, filled = learned._replace(terms=terms), filled.joined(terms)
     chex.assert_shape([learned.pooled, status], ())
     if lone is not None:
-        lone &= cleaned[1].count <= 1
+        lone &= seen.count <= 1
         learned = learned._replace(pooled=learned.pooled & ~lone)
         status = jnp.where(lone, Status.TOO_FEW_UNITS, status)
         if (name := prior.spread_name) and prior.given_spread is None:

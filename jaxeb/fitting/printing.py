@@ -71,10 +71,7 @@ def _misfit(fit: FitState) -> list[str]:
         )
     if verdict.shape:
         note = f"the residuals reject the prior's shape: they {verdict.shape.value}. "
-        note += f"Try eb.{verdict.instead}()."
-        if fit._units.covariates is not None:
-            note += " It takes no `covariates`, so pass their fitted effect as `offset=`."
-        notes.append(note)
+        notes.append(f"{note}Try eb.{verdict.instead}().")
     indents = {"initial_indent": "check: ", "subsequent_indent": " " * len("check: ")}
     return [line for note in notes for line in textwrap.wrap(note, _WIDTH, **indents)]  # type: ignore[arg-type]
 

@@ -15,6 +15,7 @@ from jaxeb.fitting.prediction import new_units
 from jaxeb.fitting.printing import describe
 from jaxeb.fitting.state import FitState
 from jaxeb.fitting.summaries import Dataset
+from jaxeb.model.clusters import cluster_table
 from jaxeb.model.learner import FittedPrior, Intervals
 from jaxeb.model.units import Units
 from jaxeb.observations.base import Observation
@@ -99,12 +100,45 @@ class Fit(FitState, stored_as="Fit"):
         trained = self._replace(_units=self._training or self._units)
         return trained._each(Dataset.hyperparameters, shared=(self._tail(level),))
 
+    def cluster_effects(self, depth: int = 0, level: ArrayLike = 0.95) -> dict[str, np.ndarray]:
+        """Columns `label`, `estimate`, `sd`, `lower` and `upper`, with a row per cluster.
+
+        An effect is on the link's scale, and is the cluster's own: it leaves out those of the
+        clusters that hold it. In a batch, datasets with fewer clusters are filled up with NaN.
+
+        Args:
+            depth: The level, counted from 0 for the outermost.
+            level: The intervals' probability.
+        """
+        units = self._training or self._units
+        if units.clusters is None:
+            raise ValueError("The fit has no clusters. Pass `clusters=` to `fit`.")
+        if whole_number("depth", depth, 0) >= units.clusters.levels:
+            raise ValueError(
+                f"`depth` is {depth}, but the last level is {units.clusters.levels - 1}."
+            )
+        state = (None, self._learned, self.status)
+        found = over_datasets(
+            _member,
+            self.status.shape,
+            state,
+            (),
+            shared=((self._tail(level),),),
+            fixed=(Dataset.cluster_effects, depth),
+        )
+        return cluster_table(
+            *map(np.asarray, gathered(found)), labels=(units.cluster_labels or {depth: None})[depth]
+        )
+
     def predict(
         self,
         data: Observation | None = None,
         *,
         covariates: ArrayLike | None = None,
         offset: ArrayLike | None = None,
+        scale_covariates: ArrayLike | None = None,
+        scale_offset: ArrayLike | None = None,
+        clusters: Any = None,
         weights: ArrayLike | None = None,
     ) -> "Fit":
         """A `Fit` for new units, which keeps the uncertainty about the prior without refitting.
@@ -115,11 +149,28 @@ class Fit(FitState, stored_as="Fit"):
                 a single one.
             covariates: The new units' covariates, if the fit had any.
             offset: The new units' offsets, if the fit had any.
+            scale_covariates: Likewise.
+            scale_offset: Likewise.
+            clusters: The new units' labels. A cluster that the fit knows has its learned effect.
+                Any other is a new one, as is each unit's if there are no labels.
             weights: How many identical units each entry stands for.
         """
         training = self._training or self._units
-        units = new_units(training, data, covariates, offset, weights)
+        units = new_units(
+            training,
+            data,
+            covariates=covariates,
+            offset=offset,
+            scale_covariates=scale_covariates,
+            scale_offset=scale_offset,
+            clusters=clusters,
+            weights=weights,
+        )
         require(Units.checks, units)
+        return self._for_units(units)
+
+    def _for_units(self, units: Units) -> "Fit":
+        training = self._training or self._units
         mean, sd, status = over_datasets(
             _predict, self.status.shape, units, self._learned, self.status
         )

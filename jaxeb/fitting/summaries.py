@@ -27,8 +27,11 @@ class Dataset(Pytree):
 
     @property
     def _clean(self) -> Units:
-        units = self.units.cleaned(self.valid)
+        units = self.learned.prepared(self.units.cleaned(self.valid))
         return units.without_rounding(self.learned.centre(units)) if units.data.is_scale else units
+
+    def _as_learned(self, units: Units) -> Units:
+        return self.learned.prepared(units.cleaned(self.valid).for_learning())
 
     def _choose(self, pooled: Any, raw: Any, unknown: Any, either: Any) -> Any:
         """Each unit's posterior if it has one; if not, its raw estimate; failing that, nothing."""
@@ -101,7 +104,7 @@ class Dataset(Pytree):
 
     def for_draws(self, key: Array, training: Units | None) -> "Dataset":
         """A copy to call `draws` on. `training` is None if the prior came from these units."""
-        training = (training or self.units).cleaned(self.valid).for_learning()
+        training = self._as_learned(training or self.units)
         return self._replace(learned=self.learned.for_draws(key, training))
 
     def draws(self, keys: Array) -> Array:
@@ -117,6 +120,12 @@ class Dataset(Pytree):
         return self.for_draws(keys[n], training).draws(keys[:n])
 
     def hyperparameters(self, tail: Array) -> Intervals:
-        training = self.units.cleaned(self.valid).for_learning()
+        training, terms = self._as_learned(self.units), self.learned.terms
         intervals = self.learned.hyperparameters(training, jnp.nan_to_num(tail, nan=0.25))
+        intervals = intervals if terms is None else terms.split(intervals)
         return self._replace(valid=self.valid & ~jnp.isnan(tail)).or_nan(intervals)
+
+    def cluster_effects(self, tail: Array, depth: int) -> tuple[Array, ...]:
+        codes, *columns = self.learned.cluster_effects(depth, tail)
+        known = self._replace(valid=self.valid & self.learned.pooled)
+        return codes, *known.or_nan(columns)

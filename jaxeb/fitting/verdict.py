@@ -15,6 +15,7 @@ from jaxeb.diagnostics.normality import (
 )
 from jaxeb.diagnostics.residuals import Residuals, one_per_unit
 from jaxeb.fitting.state import FitState
+from jaxeb.model.terms import COEFFICIENTS
 
 
 class Verdict(NamedTuple):
@@ -36,9 +37,14 @@ def has_prior(fit: FitState) -> bool:
     return bool(fit._learned.pooled) and int(fit.status) != Status.INVALID_INPUT
 
 
+def has_clusters(fit: FitState) -> bool:
+    """Whether the units share clusters' effects, so that their residuals are not independent."""
+    return "cluster_variance" in fit.prior.given
+
+
 def residuals_of(fit: FitState) -> Residuals | None:
     """One dataset's residuals, if it has a prior for scalar θ and a unit to compare with it."""
-    if fit.data.event_ndim or not has_prior(fit):
+    if fit.data.event_ndim or not has_prior(fit) or has_clusters(fit):
         return None
     units = fit._units.without_rounding()
     if not len(one_per_unit(units)):
@@ -86,6 +92,8 @@ def verdict_on(fit: FitState, residuals: Residuals) -> Verdict | None:
 
 def _fields(fit: FitState) -> tuple[list[str], list[str]]:
     """The prior's fields that were estimated, and those that could have been but were given."""
-    names = [name for name in fit.prior.given if fit.prior.fields()[name].estimated]
-    estimated = [name for name in names if name not in fit._learned.requested.given]
+    fields, terms = fit.prior.fields(), fit._learned.terms
+    names = [name for name in fit.prior.given if fields[name].estimated or name in COEFFICIENTS]
+    given = [*fit._learned.requested.given, *(terms.given if terms else [])]
+    estimated = [name for name in names if name not in given]
     return estimated, [name for name in names if name not in estimated]

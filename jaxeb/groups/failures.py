@@ -7,9 +7,9 @@ import jax
 import numpy as np
 
 from jaxeb.core.checks import Check
+from jaxeb.core.labels import quoted
 from jaxeb.core.status import Status
 from jaxeb.fitting.fit import CONVERGENCE_ADVICE
-from jaxeb.groups.labels import quoted
 from jaxeb.groups.layout import Tile
 from jaxeb.model.prior import Prior, all_checks
 from jaxeb.model.units import Units

@@ -9,11 +9,11 @@ import numpy as np
 import optax
 
 from jaxeb.core.arrays import ArrayLike
+from jaxeb.core.labels import group_rows
 from jaxeb.core.status import Status
-from jaxeb.fitting.fit import fit_quietly, require_model, resolve_options
+from jaxeb.fitting.fit import fit_quietly, model_for, resolve_options
 from jaxeb.fitting.result import Fit
 from jaxeb.groups.failures import causes, warn_of
-from jaxeb.groups.labels import group_rows
 from jaxeb.groups.layout import Layout, Tile, plan
 from jaxeb.groups.result import GroupedFit, require_rows
 from jaxeb.model.hyperpriors import Hyperprior
@@ -27,11 +27,15 @@ from jaxeb.runtime.threads import in_order
 
 def fit_groups(
     data: Observation,
-    prior: Prior,
-    groups: Any,
+    prior: Prior | None = None,
+    groups: Any = None,
     *,
     covariates: ArrayLike | None = None,
     offset: ArrayLike | None = None,
+    scale_covariates: ArrayLike | None = None,
+    scale_offset: ArrayLike | None = None,
+    precision_trend: bool | None = None,
+    clusters: Any = None,
     weights: ArrayLike | None = None,
     method: str | None = None,
     hyperprior: Hyperprior | None = None,
@@ -44,12 +48,16 @@ def fit_groups(
 
     Args:
         data: An observation with one unit per row, in any order.
-        prior: The family of priors. A given field is one value for all groups, or has a first axis
-            with one per group, in the order of the sorted labels.
+        prior: As in `fit`. A given field is one value for all groups, or has a first axis with
+            one per group, in the order of the sorted labels.
         groups: Each row's label: a pandas, polars or NumPy column or a list, of strings, numbers,
             dates or categories. A data frame of several columns gives labels that are tuples.
         covariates: Shape `(rows, q)`, or `(rows,)` for one. Each group has its own coefficients.
         offset: A known shift of each row's centre.
+        scale_covariates: As in `fit`.
+        scale_offset: As in `fit`.
+        precision_trend: As in `fit`.
+        clusters: As in `fit`. The same label in two groups means two clusters.
         weights: How many identical units each entry stands for.
         method: As in `fit`.
         hyperprior: As in `fit`.
@@ -73,15 +81,24 @@ def fit_groups(
         >>> fit.summary()["status"].tolist()
         ['OK', 'TOO_FEW_UNITS']
     """
-    require_model(data, prior)
-    if is_traced(data, prior, covariates, offset, weights, hyperprior):
+    prior = model_for(data, prior).with_trend(precision_trend, data, clusters)
+    if groups is None:
+        raise ValueError("`fit_groups` needs `groups`: a label for each row.")
+    columns = {
+        "covariates": covariates,
+        "offset": offset,
+        "scale_covariates": scale_covariates,
+        "scale_offset": scale_offset,
+        "weights": weights,
+    }
+    if is_traced(data, prior, columns, hyperprior):
         raise ValueError(
             "`fit_groups` runs on the host, so it can't be transformed. Pad the groups into a "
             "batch, mask the padding with `where=`, and call `fit`."
         )
     require_rows(data)
-    rows, grouping = Units.of(data, covariates, offset, weights), group_rows(groups, data.shape[0])
-    data.require_aligned(covariates=covariates, offset=offset, weights=weights, groups=groups)
+    rows, grouping = Units.of(data, **columns, clusters=clusters), group_rows(groups, data.shape[0])
+    data.require_aligned(**columns, groups=groups)
     prior.require_columns_of(rows)
     per_group = _fields_per_group(prior, len(grouping.labels))
     layout = Layout(grouping, plan(grouping, np.arange(len(grouping.labels))))

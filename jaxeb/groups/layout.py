@@ -12,7 +12,7 @@ import jax
 import numpy as np
 from tqdm import tqdm
 
-from jaxeb.groups.labels import Grouping
+from jaxeb.core.labels import Grouping
 from jaxeb.model.units import Units
 from jaxeb.runtime.arrays import aligned_empty
 
@@ -73,6 +73,9 @@ class Tile:
     def units(self, table: Units) -> Units:
         """This tile's part of an arranged table, with the padding masked."""
         units = self.gather(table)
+        if (clusters := units.clusters) is not None:
+            capacity = min(clusters.capacity, self.shape[1])
+            units = units._replace(clusters=clusters._replace(capacity=capacity))
         if table.data._mask is not None:
             return units
         mask = aligned_empty(self.shape, table.data.dtype)

@@ -4,9 +4,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxeb.core.labels import Grouping, as_list, shown
 from jaxeb.core.status import Status
 from jaxeb.fitting.printing import aligned, as_text, counted, model_title, tallied
-from jaxeb.groups.labels import Grouping, as_list, shown
 from jaxeb.model.prior import Prior
 from jaxeb.observations.base import Observation
 

@@ -12,12 +12,13 @@ from jax import Array
 
 from jaxeb.core.arrays import ArrayLike, as_float, broadcast
 from jaxeb.core.checks import require, require_key, whole_number
+from jaxeb.core.labels import Grouping, Index, as_list, group_rows, quoted
 from jaxeb.fitting.prediction import new_units
 from jaxeb.fitting.result import Fit
-from jaxeb.groups.labels import Grouping, Index, as_list, group_rows, quoted
 from jaxeb.groups.layout import Layout, Tile, pick, plan
 from jaxeb.groups.printing import Overview
 from jaxeb.model.prior import Prior
+from jaxeb.model.terms import TERM_FIELDS
 from jaxeb.model.units import Units
 from jaxeb.observations.base import Observation
 
@@ -144,7 +145,9 @@ class GroupedFit(Mapping[Any, Fit]):
         estimated field with its limits, as `mean`, `mean_lower` and `mean_upper`. A vector gives
         `coef_0`, `coef_1` and so on. A mixture's weights are left to `hyperparameters`.
         """
-        shown = any(field.estimated and not field.length for field in self.prior.fields().values())
+        fields = self.prior.fields()
+        scalar = lambda name: fields[name].estimated and not fields[name].length
+        shown = any(scalar(name) or name in TERM_FIELDS for name in self.prior.given)
         intervals = self.hyperparameters(level) if shown else {}
         return self._overview.columns(self.log_marginal, intervals)
 
@@ -155,6 +158,9 @@ class GroupedFit(Mapping[Any, Fit]):
         *,
         covariates: ArrayLike | None = None,
         offset: ArrayLike | None = None,
+        scale_covariates: ArrayLike | None = None,
+        scale_offset: ArrayLike | None = None,
+        clusters: Any = None,
         weights: ArrayLike | None = None,
     ) -> "GroupedFit":
         """A `GroupedFit` for new rows of the fitted groups, without refitting.
@@ -164,17 +170,26 @@ class GroupedFit(Mapping[Any, Fit]):
             groups: The new rows' labels. With no `data` either, there is one new row per group.
             covariates: The new rows' covariates, if the fit had any.
             offset: The new rows' offsets, if the fit had any.
+            scale_covariates: Likewise.
+            scale_offset: Likewise.
+            clusters: The new rows' labels. A cluster that the fit knows has its learned effect.
+                Any other is a new one, as is each row's if there are no labels.
             weights: How many identical units each entry stands for.
         """
         if data is not None:
             require_rows(data)
             if groups is None:
                 raise ValueError("`predict` needs `groups`: a label for each row of `data`.")
-        rows = new_units(self._rows, data, covariates, offset, weights)
+        columns = {
+            "covariates": covariates,
+            "offset": offset,
+            "scale_covariates": scale_covariates,
+            "scale_offset": scale_offset,
+            "weights": weights,
+        }
+        rows = new_units(self._rows, data, **columns, clusters=clusters)
         require(Units.checks, rows)
-        rows.data.require_aligned(
-            covariates=covariates, offset=offset, weights=weights, groups=groups
-        )
+        rows.data.require_aligned(**columns, groups=groups)
         groups = self.labels if groups is None else groups
         alike = data is None and rows.data.shape == (1,)
         grouping = group_rows(groups, None if alike else rows.data.shape[0])
@@ -200,10 +215,7 @@ class GroupedFit(Mapping[Any, Fit]):
         def predict_tile(tile: Tile) -> Fit:
             new, lines = tile.units(table), known[tile.lines]
             fit = pick(self._whole(old.tile_of[lines[0]]), old.line_of[lines])
-            fit = fit.predict(
-                new.data, covariates=new.covariates, offset=new.offset, weights=new.weights
-            )
-            return fit._replace(_units=None)
+            return fit._for_units(new)._replace(_units=None)
 
         fits = list(layout.with_progress(map(predict_tile, tiles)))
         moments = layout.to_rows((fit.mean, fit.sd) for fit in fits)
@@ -219,8 +231,7 @@ class GroupedFit(Mapping[Any, Fit]):
         rows = layout.grouping.rows([group])
         mean, sd = pick((fit.mean, fit.sd), slice(len(rows)))
         fit = jax.device_put(fit._replace(mean=mean, sd=sd, _units=pick(self._rows, rows)))
-        data = fit.data._replace(_columns=self.data._columns)
-        units = fit._units._replace(data=data, names=self._rows.names)
+        units = fit._units.named_like(self._rows)
         return fit._replace(_units=units, prior=fit.prior._replace(_columns=units.columns))
 
     def __contains__(self, label: Any) -> bool:

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array, lax
 from jax.scipy.special import ndtri
 
-from jaxeb.core.pytree import Pytree
+from jaxeb.core.pytree import Pytree, static
 from jaxeb.model.learner import Intervals
 from jaxeb.model.prior import Prior
 from jaxeb.model.units import Units
@@ -16,7 +16,7 @@ from jaxeb.numerics.linalg import matmul
 
 
 class Coordinates(Pytree, stored_as="estimated fields"):
-    """Lays the unknown fields out along their axes, in order, followed by `coef`.
+    """Lays the unknown fields out along their axes, in order, then `scale_coef`, then `coef`.
 
     Attributes:
         prior: With those fields still `None`.
@@ -30,6 +30,7 @@ class Coordinates(Pytree, stored_as="estimated fields"):
     origin: Array
     unit: Array
     centre: Array | None = None
+    scale_columns: int = static(default=0)
 
     @classmethod
     def of(cls, prior: Prior, units: Units, origin: Array, unit: Array) -> Self:
@@ -37,7 +38,8 @@ class Coordinates(Pytree, stored_as="estimated fields"):
         centre = None
         if units.covariates is not None and "coef" not in prior.given:
             centre = units.weighting.average(units.covariates.T)
-        return cls(prior, *lax.stop_gradient((origin, unit, centre)))
+        columns = 0 if units.scale_covariates is None else units.scale_covariates.shape[1]
+        return cls(prior, *lax.stop_gradient((origin, unit, centre)), columns)
 
     @property
     def _lengths(self) -> dict[str, int]:
@@ -45,6 +47,8 @@ class Coordinates(Pytree, stored_as="estimated fields"):
         lengths = {
             name: getattr(self.prior, fields[name].length or "", 1) for name in self.prior.unknown
         }
+        if self.scale_columns:
+            lengths["scale_coef"] = self.scale_columns
         return lengths if self.centre is None else {**lengths, "coef": len(self.centre)}
 
     @property
@@ -63,16 +67,16 @@ class Coordinates(Pytree, stored_as="estimated fields"):
         names = self.prior.unknown
         if self.centre is None or self.prior.centre_name not in names:
             return x
-        moved = jnp.sum(self.centre * x[len(names) :])
+        moved = jnp.sum(self.centre * x[-len(self.centre) :])
         return x.at[names.index(self.prior.centre_name)].add(-moved)
 
     def effects(self, moves: Array, units: Units) -> Array:
         """How each row of `moves` shifts the scalar fields, then each observed unit's centre."""
         names = self.prior.unknown
-        scalars = moves[:, : len(names)]
+        scalars = moves[:, : len(names) + self.scale_columns]
         if self.centre is None or units.covariates is None:
             return scalars
-        centres = matmul(moves[:, len(names) :], (units.covariates - self.centre).T)
+        centres = matmul(moves[:, -len(self.centre) :], (units.covariates - self.centre).T)
         if self.prior.centre_name in names:
             centres += scalars[:, names.index(self.prior.centre_name), None]
         return jnp.hstack([scalars, jnp.where(units.data.observed, centres, 0)])

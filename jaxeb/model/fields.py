@@ -85,3 +85,9 @@ def remembered_by_fit(ndim: int = 0) -> Any:
     """Declare a private field, which a fit fills in beside the public ones."""
     field = Field(None, ndim=ndim, estimated=False)
     return dataclasses.field(default=None, init=False, kw_only=True, metadata={"field": field})
+
+
+def term(values: Values = FINITE, ndim: int = 0) -> Any:
+    """Declare a field that is estimated only if the fit has the term that it belongs to."""
+    field = Field(values, ndim=ndim, estimated=False)
+    return dataclasses.field(default=None, kw_only=True, metadata={"field": field})

@@ -1,5 +1,6 @@
 """Which code learns a prior from which data, and what it must remember."""
 
+import dataclasses
 from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import optax
@@ -9,6 +10,7 @@ from jaxeb.core.pytree import Pytree
 from jaxeb.distributions.base import Distribution
 from jaxeb.model.hyperpriors import Hyperprior
 from jaxeb.model.prior import Prior
+from jaxeb.model.terms import Terms
 from jaxeb.model.units import Units
 from jaxeb.observations.base import Observation
 from jaxeb.runtime.blocks import largest_array
@@ -23,9 +25,11 @@ class FittedPrior(Pytree):
 
     Attributes:
         pooled: False if the prior says nothing, so that units keep their raw estimates.
+        terms: What to apply to units before they are passed in, if anything.
     """
 
     pooled: Array
+    terms: Terms | None = dataclasses.field(default=None, kw_only=True)
 
     values_per_draw: ClassVar[int] = 1
     """How many values one unit's draw is worked out from."""
@@ -36,6 +40,14 @@ class FittedPrior(Pytree):
     @property
     def requested(self) -> Prior:
         """The prior as it was given, with the estimated fields still `None`."""
+        raise NotImplementedError
+
+    def prepared(self, units: Units) -> Units:
+        """Cleaned units, as the other methods need them."""
+        return units if self.terms is None else self.terms.applied(units)
+
+    def cluster_effects(self, depth: int, tail: Array) -> tuple[Array, ...]:
+        """One level's codes, and each cluster's estimate, sd, lower limit and upper limit."""
         raise NotImplementedError
 
     def centre(self, units: Units) -> Array:
@@ -95,6 +107,10 @@ class Options(NamedTuple):
 class Learner:
     """Learns a kind of prior from a kind of data."""
 
+    def takes(self, units: Units) -> bool:
+        """Whether it can fit these units' terms. If not, the next learner for the pair is asked."""
+        return True
+
     def methods(self, prior: Any) -> tuple[str, ...]:
         """The methods on offer, the default first."""
         return prior.methods
@@ -113,21 +129,24 @@ class Learner:
         raise NotImplementedError
 
 
-_LEARNERS: dict[tuple[type[Observation], type[Prior]], Learner] = {}
+_LEARNERS: list[tuple[type[Observation], type[Prior], Learner]] = []
 
 
 def register(observation: type[Observation], prior: type[Prior], learner: Learner) -> None:
     """Have `learner` fit this pair, and its subclasses that keep the same densities.
 
-    `Observation` stands for any data. With `Prior` too, this is the fallback.
+    `Observation` stands for any data. With `Prior` too, this is the fallback. The first to
+    be registered is asked first.
     """
-    _LEARNERS[observation, prior] = learner
+    _LEARNERS.append((observation, prior, learner))
 
 
-def learner_for(data: Observation, prior: Prior) -> Learner:
-    """The learner that was registered for them, or else the fallback."""
-    if learner := _registered(type(data), type(prior)):
-        return learner
+def learner_for(units: Units, prior: Prior) -> Learner:
+    """The first learner for these data and this prior that takes the terms, or else the fallback."""
+    data = units.data
+    for learner in registered(type(data), type(prior)):
+        if learner.takes(units):
+            return learner
     name, wanted = type(prior).__name__, prior.observation.__name__
     if not suits(data, prior):
         raise ValueError(
@@ -139,15 +158,20 @@ def learner_for(data: Observation, prior: Prior) -> Learner:
             f"A {name} needs the {wanted} likelihood, but `data` has its own `log_density`. "
             "Use `eb.NonparametricPrior()`."
         )
-    return _LEARNERS[Observation, Prior]
+    if units.clusters is not None:
+        raise ValueError(
+            f"`clusters` needs a built-in prior, and for a {name} a built-in observation. With "
+            "data of your own, leave `prior` out."
+        )
+    return next(learner for _, kind, learner in _LEARNERS if kind is Prior)
 
 
 def suits(data: Observation, prior: Prior) -> bool:
     """Whether they belong together. Data that have priors of their own take no other's."""
-    if isinstance(data, prior.observation) or _registered(type(data), type(prior)):
+    if isinstance(data, prior.observation) or registered(type(data), type(prior)):
         return True
     has_own = any(
-        has_density_of(type(data), kind) for kind, _ in _LEARNERS if kind is not Observation
+        has_density_of(type(data), kind) for kind, *_ in _LEARNERS if kind is not Observation
     )
     return prior.has_density and data.domain == prior.domain and not has_own
 
@@ -157,9 +181,12 @@ def has_density_of(cls: Any, kind: Any) -> bool:
     return issubclass(cls, kind) and cls.log_density is kind.log_density
 
 
-def _registered(data: type[Observation], prior: type[Prior]) -> Learner | None:
-    for (observation, kind), learner in reversed(_LEARNERS.items()):
-        takes_data = observation is Observation or has_density_of(data, observation)
-        if kind is not Prior and has_density_of(prior, kind) and takes_data:
-            return learner
-    return None
+def registered(data: type[Observation], prior: type[Prior]) -> list[Learner]:
+    """The learners for a pair, in the order that they are asked."""
+    return [
+        learner
+        for observation, kind, learner in _LEARNERS
+        if kind is not Prior
+        and has_density_of(prior, kind)
+        and (observation is Observation or has_density_of(data, observation))
+    ]

@@ -1,32 +1,50 @@
-"""Where each unit's prior is centred: intercept + covariates · coef + offset."""
+"""Where each unit's prior is centred, and how far it is stretched."""
 
-from collections.abc import Callable
 from typing import Any, Self
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.scipy.linalg import block_diag
 
 from jaxeb.core.checks import Check
 from jaxeb.core.pytree import Pytree
 from jaxeb.model.units import Units
-from jaxeb.numerics.linalg import matmul, orthogonalise
+from jaxeb.numerics.linalg import diagonal, inverse_cholesky, matmul, orthogonalise, weighted_gram
 
 
-def shift(units: Units, coef: Any = None, product: Callable[..., Any] = matmul) -> Any:
+def shift(units: Units, coef: Array | None = None) -> Any:
     """How far each unit's prior is moved on the link's scale; None if they all share one.
 
-    Without `coef` the covariates are left out. `product` multiplies them by it.
+    Without `coef` the covariates are left out.
     """
-    if units.covariates is None or coef is None:
-        return units.offset
-    moved = product(units.covariates, coef)
-    return moved if units.offset is None else moved + units.offset
+    parts = [x for x in (units.offset, units.explained) if x is not None]
+    if units.covariates is not None and coef is not None:
+        parts.insert(0, matmul(units.covariates, coef))
+    return sum(parts[1:], parts[0]) if parts else None
+
+
+def stretch(units: Units, scale_coef: Array | None = None) -> Array | None:
+    """What multiplies each unit's distance from its centre; None if that is 1 for all."""
+    logs = shift(scale_side(units), scale_coef)
+    return None if logs is None else jnp.exp(jnp.clip(logs, -20, 20))
+
+
+def scale_side(units: Units) -> Units:
+    """The units, with the terms of their log scales in the place of their centres'."""
+    return Units(units.data, units.scale_covariates, units.scale_offset, units.weights)
 
 
 def centres(units: Units, intercept: Array | None = None, coef: Array | None = None) -> Array:
     """The known parts of each unit's centre on that scale: `(k,)`, or `(1,)` if shared."""
     parts = (part for part in (intercept, shift(units, coef)) if part is not None)
     return sum(parts, jnp.zeros(1, units.data.dtype))
+
+
+def without_last_column(units: Units) -> Units:
+    """The units, less the last of their covariates."""
+    assert units.covariates is not None
+    rest = units.covariates[:, :-1]
+    return units._replace(covariates=rest if rest.size else None)
 
 
 class Design(Pytree, stored_as="regression"):
@@ -47,17 +65,37 @@ class Design(Pytree, stored_as="regression"):
     basis: Array | None = None
 
     @classmethod
-    def of(cls, units: Units, intercept: Array | None, coef: Array | None, weights: Array) -> Self:
+    def of(
+        cls, units: Units, intercept: Array | None, coef: Array | None, weights: Array | None
+    ) -> Self:
         """The design for cleaned `units`, whose weights are most unequal at `weights`.
 
         Orthogonal at those weights, the columns need only rescaling to suit any flatter ones.
+        With no `weights` they are orthonormal, and a constant stays the first of them.
         """
+        if weights is None:
+            return cls(intercept, coef)._orthonormal(units)
         design, _ = cls(intercept, coef)._whitened(units)
         if design.basis is None:
             return design
         units, weights = lax.stop_gradient((units, weights))
         transform, _ = orthogonalise(design.columns(units), weights)
         return design._replace(basis=matmul(transform, design.basis))
+
+    def _orthonormal(self, units: Units) -> Self:
+        """Differentiable, since a prior on the working coefficients makes results depend on it."""
+        if units.covariates is None:
+            return self
+        weighting, free = units.weighting, int(self.intercept is None)
+        centre = weighting.average(units.covariates.T) * free
+        rows = jnp.where(weighting.used, (units.covariates - centre).T, 0)
+        size = lax.stop_gradient(jnp.max(jnp.abs(rows), axis=1, keepdims=True))
+        size = jnp.where(size > 0, size, 1)
+        shares = weighting.counts(size.dtype) / jnp.maximum(units.count, 1)
+        gram = weighted_gram(rows / size, shares, weighting.used)
+        ridge = 64 * jnp.finfo(size.dtype).eps * diagonal(gram) + (diagonal(gram) == 0)
+        root = inverse_cholesky(gram + jnp.diag(ridge)) / size.T
+        return self._replace(centre=centre, basis=block_diag(jnp.eye(free, dtype=size.dtype), root))
 
     def _whitened(self, units: Units) -> tuple[Self, Array]:
         """The design with orthonormal columns, and whether they are independent."""
@@ -79,15 +117,19 @@ class Design(Pytree, stored_as="regression"):
         basis = transform / size * lax.rsqrt(jnp.where(clear, norms, 1))[:, None]
         return centred._replace(basis=basis), clear.all()
 
-    def rank_check(self, units: Units) -> Check:
+    def rank_check(self, units: Units, name: str = "covariates", trend: bool = False) -> Check:
         """Require that the observed units, if there are enough, determine the coefficients."""
         enough = units.count >= self.size(units)
-        return Check(
-            "covariates",
-            self._whitened(units)[1] | ~enough,
-            "they are collinear among the observed units. Drop a redundant column. The prior's "
-            "`mean` is the intercept, so leave out a constant column and one level of each factor.",
+        message = (
+            "they are collinear among the observed units. Drop a redundant column. The prior has "
+            "its own intercept, so leave out a constant column and one level of each factor."
         )
+        if trend:
+            message += (
+                " `precision_trend` adds the log precision as a column, so leave it off if that "
+                "is there already, or is the same for all units."
+            )
+        return Check(name, self._whitened(units)[1] | ~enough, message)
 
     def size(self, units: Units) -> int:
         """The number of estimated coefficients, the intercept included."""

@@ -73,11 +73,13 @@ def tail_and_density(
     return jnp.where(outward == side, tail, 1 - tail), density, density * slope
 
 
-def log_tail(z: Array, a: Array, b: Array | None, side: int) -> Array:
-    """The logarithm of that probability, accurate where it would underflow."""
-    outward, log_height, ratio, _ = _outer_tail(z, a, b)
+def log_tail_and_density(
+    z: Array, a: Array, b: Array | None, side: Array | int
+) -> tuple[Array, Array, Array]:
+    """The logarithms of the first two, accurate where they would underflow, and the last's slope."""
+    outward, log_height, ratio, slope = _outer_tail(z, a, b)
     outer = log_height + jnp.log(ratio)
-    return jnp.where(outward == side, outer, jnp.log1p(-jnp.exp(outer)))
+    return jnp.where(outward == side, outer, jnp.log1p(-jnp.exp(outer))), log_height, slope
 
 
 def _outer_tail(z: Array, a: Array, b: Array | None) -> tuple[Array, Array, Array, Array]:

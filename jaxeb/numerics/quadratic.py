@@ -57,7 +57,7 @@ def active_set(hessian: Array, gradient: Array, w: Array, free: Array, ridge: Ar
 
 
 def barrier(hessian: Array, gradient: Array, w: Array, strength: Array, ridge: Array) -> Array:
-    """The minimum of the quadratic less `strength`·Σ log x, by primal-dual steps."""
+    """The minimum of the quadratic less Σ `strength`·log x, by primal-dual steps."""
     hessian, size = _unit_diagonal(hessian, ridge)
     gradient, w = gradient / size, w * size
     identity = jnp.eye(len(w), dtype=bool)
@@ -68,11 +68,12 @@ def barrier(hessian: Array, gradient: Array, w: Array, strength: Array, ridge: A
 
     def improve(state: tuple[Array, Array, Array, int]) -> tuple[Array, Array, Array, int]:
         x, dual, _, count = state
-        target = jnp.maximum(strength, jnp.mean(x * dual) / 10)
+        excess = jnp.mean(x * dual / strength) / 10
+        target = strength * jnp.maximum(excess, 1)
         slope = gradient + _times(hessian, x - w) - target / x
         step = _solve(hessian + jnp.where(identity, dual / x, 0), -slope)
         dual_step = target / x - dual - dual * step / x
-        unsettled = (target > strength) | (jnp.max(jnp.abs(step * dual_step)) > strength / 50)
+        unsettled = (excess > 1) | (jnp.max(jnp.abs(step * dual_step) / strength) > 1 / 50)
         return advance(x, step)[0], advance(dual, dual_step)[0], unsettled, count + 1
 
     # A weight that is far from its place needs room to move: a dual as large as its gradient.

@@ -1,4 +1,4 @@
-"""The weights w that maximise Σᵢ cᵢ log (wᵀL)ᵢ + α Σⱼ log wⱼ on the simplex.
+"""The weights w that maximise Σᵢ cᵢ log (wᵀL)ᵢ + Σⱼ αⱼ log wⱼ on the simplex.
 
 Newton's method minimises Σw less that sum over w ≥ 0, which has the same solution when c and α
 total 1. Each step solves a quadratic model: with α = 0, on a working set of the components.
@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxeb.numerics import quadratic
@@ -49,8 +50,8 @@ class _Problem:
     def __init__(
         self, log_table: Callable[[Any], Array], items: Any, counts: Array, size: int, pseudo: Any
     ) -> None:
-        total = jnp.sum(counts) + (0 if pseudo is None else pseudo)
-        self.size, self.strength = size, None if pseudo is None else pseudo / (size * total)
+        total = jnp.sum(counts) + (0 if pseudo is None else pseudo.sum())
+        self.size, self.strength = size, None if pseudo is None else pseudo / total
         self.share = in_blocks(counts / jnp.maximum(total, 1), size, pad_with_zeros=True)
         self.floor = (
             0.5 * jnp.min(jnp.where(counts > 0, counts, 1), initial=1) / jnp.maximum(total, 1)
@@ -78,7 +79,7 @@ class _Problem:
         gain = jnp.sum(self.share * (jnp.log(ratio) + parabola(f) - parabola(old.f)))
         gain -= jnp.sum(w - old.w)
         if self.strength is not None:
-            gain += self.strength * jnp.sum(jnp.log(w / old.w))
+            gain += jnp.sum(self.strength * jnp.log(w / old.w))
         return gain >= 1e-4 * jnp.sum((self.full_pull(old) - 1) * (w - old.w)) - 8 * self.eps
 
     def full_pull(self, point: _Point) -> Array:
@@ -168,7 +169,7 @@ def mixture_weights(
     items: Any,
     counts: Array,
     size: int,
-    pseudo_count: float | None,
+    pseudo_counts: np.ndarray | None,
     start: Array | None = None,
 ) -> Solution:
     """Solve for the weights of `size` components. Not differentiable.
@@ -178,10 +179,10 @@ def mixture_weights(
         items: A pytree with the items along its first axis.
         counts: How many times each item counts, which may be 0.
         size: The number of components.
-        pseudo_count: Items' worth of weight, spread evenly on the components; None for none.
+        pseudo_counts: The items' worth of weight that each component is given; None for none.
         start: Weights to start from, unless they are all 0.
     """
-    problem = _Problem(log_table, items, counts, size, pseudo_count)
+    problem = _Problem(log_table, items, counts, size, pseudo_counts)
 
     def step(state: tuple[_Point, Array, Array, Array, Array, Any]) -> Any:
         old, w, ridge, _, first, count = state

@@ -15,7 +15,7 @@ from jaxeb.core.frames import Labels, aligned_labels
 from jaxeb.core.pytree import Pytree, forget_closed_forms
 from jaxeb.distributions.base import Distribution
 from jaxeb.distributions.gamma_beta import Unlinked
-from jaxeb.distributions.host import HostGammaOrBeta, HostNormal
+from jaxeb.distributions.host import HostThreshold
 from jaxeb.distributions.links import LINKS, Link
 from jaxeb.distributions.normal import Gaussian
 from jaxeb.numerics.landmarks import contours, mode
@@ -67,7 +67,9 @@ class Observation(Pytree):
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        forget_closed_forms(cls, Observation, ("host_threshold", "count_size"))
+        forget_closed_forms(
+            cls, Observation, ("host_threshold", "count_size", "log_density_on_link")
+        )
 
     def __init__(
         self, data: ArrayLike, /, *, where: ArrayLike | None = None, **known: ArrayLike
@@ -75,8 +77,13 @@ class Observation(Pytree):
         first = next(field.name for field in dataclasses.fields(self) if field.init)
         self._store(where, **self._bind({first: data, **known}))
 
-    def _store(self, where: ArrayLike | None, **fields: ArrayLike) -> None:
-        """Convert the fields, broadcast them to the first one, and check their values."""
+    def _store(self, where: ArrayLike | None, **given: ArrayLike | None) -> None:
+        """Convert the fields, broadcast them to the first one, and check their values.
+
+        Only a field whose default is None may be None.
+        """
+        optional = {field.name for field in dataclasses.fields(self) if field.default is None}
+        fields = {name: x for name, x in given.items() if x is not None or name not in optional}
         dtype = float_type(*fields.values())
         arrays = {name: as_float(name, value, dtype) for name, value in fields.items()}
         name, first = next(iter(arrays.items()))
@@ -93,7 +100,7 @@ class Observation(Pytree):
         labels = aligned_labels({}, **axes, where=(where, 0))
         if where is not None:
             where = broadcast("where", as_float("where", where, dtype), units, beside=first)
-        vars(self)["_mask"] = where
+        vars(self).update(dict.fromkeys(given.keys() - fields.keys()), _mask=where)
         if labels:
             vars(self)["_labels"] = labels
         # Checked all at once, a huge batch would need several temporary copies.
@@ -157,6 +164,21 @@ class Observation(Pytree):
         return None
 
     @property
+    def log_precision(self) -> Array:
+        """What `precision_trend` follows: the log of `se`, `exposure` or `trials`."""
+        raise NotImplementedError
+
+    @property
+    def has_precision(self) -> bool:
+        """Whether `log_precision` is known."""
+        return type(self).log_precision is not Observation.log_precision
+
+    @property
+    def upper_end(self) -> Array | None:
+        """The most that the first field may really be, if it is known only to lie in a range."""
+        return None
+
+    @property
     def has_threshold(self) -> bool:
         """Whether `host_threshold` is known, which makes the residuals exact."""
         return type(self).host_threshold is not Observation.host_threshold
@@ -173,7 +195,7 @@ class Observation(Pytree):
         checks += [
             Check(name, ~self.observed | ~jnp.isnan(x), remedy, x)
             for name, x in vars(self).items()
-            if name not in checked
+            if name not in checked and x is not None
         ]
         if self._mask is None:
             return checks
@@ -202,9 +224,9 @@ class Observation(Pytree):
     def require_aligned(self, **per_unit: Any) -> None:
         """Refuse pandas arguments with a value per unit, if any two are in different orders.
 
-        `covariates` and `groups` have a row per unit. In the others, units run along the last axis.
+        Covariates and `groups` have a row per unit. In the others, units run along the last axis.
         """
-        in_rows = lambda name: name in ("covariates", "groups") or self.event_ndim
+        in_rows = lambda name: name.endswith(("covariates", "groups")) or self.event_ndim
         last = lambda name, x: getattr(x, "ndim", 1) - 1 if in_rows(name) else 0
         aligned_labels(self._labels, **{name: (x, last(name, x)) for name, x in per_unit.items()})
 
@@ -247,6 +269,10 @@ class Observation(Pytree):
         """Each unit's log likelihood at θ, which broadcasts against the units."""
         raise NotImplementedError(f"{type(self).__name__} needs a `log_density` method.")
 
+    def log_density_on_link(self, z: Array) -> Array:
+        """The same at z = link(θ)."""
+        return self.log_density(self.link.inverse(z))
+
     def normal_approximation(self) -> tuple[Array, Array]:
         """Each unit's approximate estimate and standard error, on the link's scale."""
         constant = lax.stop_gradient(self)
@@ -266,7 +292,7 @@ class Observation(Pytree):
         """A copy with new data drawn given θ. The known parts and the mask stay as they are."""
         return self._replace(**{self._first_name: self.sample(key, theta).astype(self.dtype)})
 
-    def host_threshold(self, value: np.ndarray) -> HostNormal | HostGammaOrBeta:
+    def host_threshold(self, value: np.ndarray) -> HostThreshold:
         """T on the link's scale, such that P(first field ≤ value | θ) = P(θ < T). On the host.
 
         If the first field falls as θ grows, that is the chance of a value at least as large.

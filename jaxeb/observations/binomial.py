@@ -57,6 +57,10 @@ class Binomial(Observation, stored_as="Binomial"):
         return self.trials
 
     @property
+    def log_precision(self) -> Array:
+        return jnp.log(self.trials)
+
+    @property
     def _informative(self) -> Array:
         return self.trials != 0
 
@@ -101,6 +105,10 @@ class Binomial(Observation, stored_as="Binomial"):
 
     def log_density(self, theta: Array) -> Array:
         return log_binomial(self.successes, self.failures, theta, 1 - theta)
+
+    def log_density_on_link(self, z: Array) -> Array:
+        odds = jnp.exp(jnp.clip(z, -40, 40))
+        return log_binomial(self.successes, self.failures, odds / (1 + odds), 1 / (1 + odds))
 
     def normal_approximation(self) -> tuple[Array, Array]:
         a, b = self.successes + 0.5, self.failures + 0.5

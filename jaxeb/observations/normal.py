@@ -1,4 +1,4 @@
-"""Normal estimates with known standard errors."""
+"""Estimates with standard errors, which are known if the estimates are `Normal`."""
 
 from typing import ClassVar
 
@@ -18,32 +18,22 @@ from jaxeb.observations.base import Observation
 _FLOAT32_MAX_RATIO = 1e5
 
 
-class Normal(Observation, stored_as="Normal"):
-    """Estimates yᵢ ~ N(θᵢ, seᵢ²), with known standard errors.
-
-    Args:
-        y: The estimates, of shape `(..., k)`. Leading axes are independent datasets.
-        se: Their standard errors, not variances. `inf` marks a unit as unobserved.
-        where: A boolean mask. Units where it is false are unobserved, and may hold NaN.
-
-    Example:
-        >>> import jaxeb as eb
-        >>> eb.Normal([1.2, float("nan"), 0.4], se=0.5, where=[True, False, True]).observed
-        Array([ True, False,  True], dtype=bool)
-    """
+class Estimates(Observation):
+    """Estimates `y` with standard errors `se`, whose errors do not depend on θ."""
 
     y: Array
     se: Array
 
     heavy_tailed_prior: ClassVar[str] = "ScaleMixturePrior"
 
-    def __init__(self, y: ArrayLike, *, se: ArrayLike, where: ArrayLike | None = None) -> None:
-        self._store(where, y=y, se=se)
-
     @property
     def raw(self) -> Array:
         """The estimates `y`."""
         return self.y
+
+    @property
+    def log_precision(self) -> Array:
+        return jnp.log(self.se)
 
     @property
     def _informative(self) -> Array:
@@ -66,20 +56,38 @@ class Normal(Observation, stored_as="Normal"):
     def precision_checks(self, size: Array) -> list[Check]:
         return [float32_check(size, self.se, self.observed)] if self.dtype == jnp.float32 else []
 
-    def log_density(self, theta: Array) -> Array:
-        return -0.5 * ((self.y - theta) / self.se) ** 2 - jnp.log(self.se) - HALF_LOG_TWO_PI
-
     def normal_approximation(self) -> tuple[Array, Array]:
         return self.y, self.se
+
+    def host_noise(self, theta: np.ndarray) -> np.ndarray:
+        return np.asarray(self.se) ** 2
+
+
+class Normal(Estimates, stored_as="Normal"):
+    """Estimates yᵢ ~ N(θᵢ, seᵢ²), with known standard errors.
+
+    Args:
+        y: The estimates, of shape `(..., k)`. Leading axes are independent datasets.
+        se: Their standard errors, not variances. `inf` marks a unit as unobserved.
+        where: A boolean mask. Units where it is false are unobserved, and may hold NaN.
+
+    Example:
+        >>> import jaxeb as eb
+        >>> eb.Normal([1.2, float("nan"), 0.4], se=0.5, where=[True, False, True]).observed
+        Array([ True, False,  True], dtype=bool)
+    """
+
+    def __init__(self, y: ArrayLike, *, se: ArrayLike, where: ArrayLike | None = None) -> None:
+        self._store(where, y=y, se=se)
+
+    def log_density(self, theta: Array) -> Array:
+        return -0.5 * ((self.y - theta) / self.se) ** 2 - jnp.log(self.se) - HALF_LOG_TWO_PI
 
     def sample(self, key: Array, theta: Array) -> Array:
         return theta + self.se * jax.random.normal(key, self.shape, self.dtype)
 
     def host_threshold(self, value: np.ndarray) -> HostNormal:
         return HostNormal(value, np.asarray(self.se))
-
-    def host_noise(self, theta: np.ndarray) -> np.ndarray:
-        return np.asarray(self.se) ** 2
 
     def raw_distribution(self) -> Distribution:
         return Affine(Gaussian(jnp.zeros_like(self.y), jnp.ones_like(self.y)), self.y, self.se)

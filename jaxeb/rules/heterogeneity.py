@@ -40,8 +40,8 @@ def _log_p_value(test: Heterogeneity) -> Array:
     small = test.p_value < 1e-10
     q = jnp.where(small, test.q, 1)
     df = jnp.maximum(jnp.round(q * (1 - test.i2)), 1)
-    # Past the range of `log_tail`, the result is −Q/2 to within rounding.
-    tail = jnp.where(q > 1e12 * df, -q / 2, incomplete.log_tail(jnp.log(q / df), df / 2, None, 1))
+    tail = incomplete.log_tail_and_density(jnp.log(q / df), df / 2, None, 1)[0]
+    tail = jnp.where(q > 1e12 * df, -q / 2, tail)  # past its range, but right to within rounding
     return jnp.where(small, tail, jnp.log(jnp.where(small, 1, test.p_value)))
 
 
@@ -60,7 +60,7 @@ def heterogeneity(data: Normal, *, covariates: ArrayLike | None = None) -> Heter
         Q = 152.2, p = 2e-26, I² = 92%
     """
     require_kind(data, Normal)
-    units = Units.of(data, covariates, None)
+    units = Units.of(data, covariates=covariates)
     result = over_datasets(_heterogeneity, data.shape[:-1], units)
     if not is_traced(result) and np.isnan(gathered(result.q)).any():
         require(batched_checks, units, NormalPrior())

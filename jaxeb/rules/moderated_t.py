@@ -1,6 +1,6 @@
 """t tests whose variances borrow strength from each other."""
 
-from typing import NamedTuple
+from collections.abc import Iterator
 
 import jax
 import jax.numpy as jnp
@@ -8,22 +8,36 @@ from jax import Array
 
 from jaxeb.core.arrays import ArrayLike
 from jaxeb.core.checks import Check, passes, require
+from jaxeb.core.pytree import Pytree
 from jaxeb.core.status import Status
+from jaxeb.distributions.student import log_two_sided_tail
 from jaxeb.families.linked.inverse_gamma import InverseGammaPrior
 from jaxeb.fitting.fit import fit
-from jaxeb.numerics import incomplete
 from jaxeb.numerics.special import reciprocal
 from jaxeb.observations.sample_variance import SampleVariance
+from jaxeb.observations.student_t import StudentT
 from jaxeb.runtime.batching import over_datasets
 
 
-class ModeratedT(NamedTuple):
-    """Per unit: the statistic, its degrees of freedom, its two-sided p-value and its variance."""
+class ModeratedT(Pytree):
+    """The tests of all the units. It unpacks into its first four attributes.
+
+    Attributes:
+        t: Each unit's statistic.
+        df: Its degrees of freedom.
+        p_value: Its two-sided p-value.
+        s2_post: Its moderated variance.
+        data: The estimates with their moderated standard errors: a `StudentT`, to pass to `fit`.
+    """
 
     t: Array
     df: Array
     p_value: Array
     s2_post: Array
+    data: StudentT
+
+    def __iter__(self) -> Iterator[Array]:
+        return iter((self.t, self.df, self.p_value, self.s2_post))
 
     @property
     def log_p_value(self) -> Array:
@@ -31,12 +45,7 @@ class ModeratedT(NamedTuple):
         return _log_p_value(self.t, self.df)
 
 
-@jax.jit
-def _log_p_value(t: Array, df: Array) -> Array:
-    # t² has the F distribution on 1 and df degrees of freedom, whose logarithm is a beta's logit.
-    log_square = 2 * jnp.log(jnp.where(t != 0, jnp.abs(t), 1))
-    tail = incomplete.log_tail(log_square, jnp.full_like(t, 0.5), jnp.where(t != 0, df, 1) / 2, 1)
-    return jnp.where(t != 0, tail, 0)
+_log_p_value = jax.jit(log_two_sided_tail)
 
 
 def moderated_t(
@@ -103,10 +112,8 @@ def _test(
     df = jnp.minimum(own_df + prior_df, pooled_df)
 
     usable = variances._unmasked & valid & (df > 0) & (s2 > 0)
-    t = (
-        jnp.where(usable, estimate, 0)
-        / jnp.where(usable, se, 1)
-        / jnp.sqrt(jnp.where(usable, s2, 1))
-    )
-    result = ModeratedT(t, df, jnp.exp(_log_p_value(t, df)), s2)
+    y = jnp.where(usable, estimate, 0)
+    se = jnp.where(usable, se, 1) * jnp.sqrt(jnp.where(usable, s2, 1))
+    data = StudentT(y, se=se, df=jnp.maximum(df, 1), where=usable)
+    result = ModeratedT(y / se, df, jnp.exp(_log_p_value(y / se, df)), s2, data)
     return jax.tree.map(lambda x: jnp.where(valid, x, jnp.nan), result)

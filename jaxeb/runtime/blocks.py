@@ -1,6 +1,7 @@
 """Working through a long axis in blocks, so that its arrays stay in cache."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 import jax
@@ -9,6 +10,8 @@ from jax import Array, lax
 from jax.custom_batching import sequential_vmap
 
 from jaxeb.runtime.loops import remembered
+from jaxeb.runtime.promotion import promoting
+from jaxeb.runtime.tangents import jvp_of_parts, moving_parts
 
 Result = TypeVar("Result")
 
@@ -64,3 +67,17 @@ def one_at_a_time(function: Callable[..., Result], *arguments: Any) -> Result:
     A solver then stops when its own dataset has converged, and runs one branch of each `cond`.
     """
     return remembered((sequential_vmap(function) if on_cpu() else function)(*arguments))
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def in_turn(function: Callable[..., Result], *arguments: Any) -> Result:
+    """As `one_at_a_time`, but differentiable. Derivatives are worked out for a batch together."""
+    return one_at_a_time(function, *arguments)
+
+
+@promoting
+def _in_turn_jvp(function: Callable[..., Any], primals: Any, tangents: Any) -> Any:
+    return jvp_of_parts(function, primals, moving_parts(tangents))
+
+
+in_turn.defjvp(_in_turn_jvp, symbolic_zeros=True)

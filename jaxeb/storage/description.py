@@ -11,15 +11,16 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxeb.core.labels import Grouping
 from jaxeb.core.pytree import STORED, Pytree
-from jaxeb.groups.labels import Grouping
 from jaxeb.groups.layout import Layout, Tile
 from jaxeb.groups.result import GroupedFit
+from jaxeb.model.units import NAMES
 from jaxeb.runtime.sharding import gathered
 from jaxeb.storage.labels import describe_label, rebuild_label
 
 _NOT_STORED = "_labels"  # a pandas index
-_COLUMN_NAMES = ("names", "_columns")
+_COLUMN_NAMES = (*NAMES, "_columns")
 
 
 class UnknownClassError(Exception):

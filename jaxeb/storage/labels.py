@@ -64,7 +64,7 @@ def describe_label(label: Any) -> Any:
         case object(ordinal=int(ordinal), freqstr=str(frequency)):
             return ["period", ordinal, frequency]
     raise ValueError(
-        f"A label of `groups` is a {type(label).__name__}, which can't be saved. Convert the "
+        f"A label is a {type(label).__name__}, which can't be saved. Convert the "
         "labels to strings, and fit again."
     )
 

@@ -12,8 +12,8 @@ import pytest
 from scipy import stats
 
 import jaxeb as eb
+from jaxeb.core.labels import Index, group_rows
 from jaxeb.groups import layout
-from jaxeb.groups.labels import Index, group_rows
 
 KEY = jax.random.key(0)
 # Tables with up to 8 groups of up to 32 rows share one compiled shape.

@@ -20,6 +20,9 @@ from jaxeb.model.units import Units
 class ConjugateLearner(Learner):
     """Hands the prior's `Likelihood` to one of the methods."""
 
+    def takes(self, units: Units) -> bool:
+        return units.clusters is None and units.scale_covariates is None
+
     def searches(self, prior: ConjugatePrior, units: Units, method: str) -> bool:
         return prior.given_spread is None and method not in ("pm", "dl", "moments")
 
@@ -43,9 +46,10 @@ class ConjugateLearner(Learner):
             )
             status = estimate.status
 
-        filled = prior.filled(model, estimate.peak.coef, units)._replace(
-            **{prior.spread_name: spread}
+        filled = prior.with_coefficients(
+            model.design, model.user_coefficients(estimate.peak.coef), units
         )
+        filled = filled._replace(**{prior.spread_name: spread})
         return FittedConjugate(pooled, prior, model, estimate), filled, status
 
 
@@ -82,7 +86,10 @@ class FittedConjugate(FittedPrior, stored_as="conjugate fit"):
         likelihood = self.prior.likelihood(training)
         model, peak = self.model, self.estimate.peak
         limits = coefficient_limits(likelihood, self.estimate, self.pooled, tail)
-        columns = [model.fields(x) for x in (model.user_coefficients(peak.coef), *limits)]
+        columns = [
+            self.prior.named_coefficients(model.design, x)
+            for x in (model.user_coefficients(peak.coef), *limits)
+        ]
         intervals = {
             name: (x, columns[1][name], columns[2][name]) for name, x in columns[0].items()
         }

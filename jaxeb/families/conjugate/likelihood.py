@@ -120,10 +120,6 @@ class WorkingModel(Pytree):
         values = self.design.natural(self.scale * coef)
         return values + self.origin * (jnp.arange(len(values)) == 0)
 
-    def fields(self, natural: Array) -> dict[str, Array]:
-        """The result of `user_coefficients` as the prior's fields."""
-        return self.design.named(natural)
-
 
 class Likelihood(Pytree):
     """One dataset's marginal likelihood as a function of the spread.

@@ -4,8 +4,7 @@ from typing import ClassVar, Self
 
 from jax import Array
 
-from jaxeb.core.checks import Check
-from jaxeb.families.conjugate.likelihood import Likelihood, WorkingModel
+from jaxeb.families.conjugate.likelihood import Likelihood
 from jaxeb.model.predictor import Design
 from jaxeb.model.prior import Prior
 from jaxeb.model.units import Units
@@ -16,6 +15,9 @@ class ConjugatePrior(Prior):
 
     spread_name: ClassVar[str]
 
+    is_normal_on_link: ClassVar[bool] = False
+    """Whether it is normal on the scale of whichever link the data have."""
+
     def design(self) -> Design:
         """The given parts of the regression."""
         raise NotImplementedError
@@ -24,9 +26,10 @@ class ConjugatePrior(Prior):
         """The marginal likelihood of one dataset's cleaned units."""
         raise NotImplementedError
 
-    def filled(self, model: WorkingModel, coef: Array, units: Units) -> Self:
-        """A copy with its centre and `coef` filled in from working coefficients."""
-        return self._replace(**model.fields(model.user_coefficients(coef)))
+    def named_coefficients(self, design: Design, natural: Array) -> dict[str, Array]:
+        """The estimated intercept and coefficients, on the link's scale, as the prior's fields."""
+        return design.named(natural)
 
-    def checks_on(self, units: Units) -> list[Check]:
-        return [self.design().rank_check(units.for_learning())]
+    def with_coefficients(self, design: Design, natural: Array, units: Units) -> Self:
+        """A copy with those fields filled in."""
+        return self._replace(**self.named_coefficients(design, natural))

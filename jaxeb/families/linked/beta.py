@@ -1,6 +1,6 @@
 """The beta prior for binomial probabilities."""
 
-from typing import ClassVar, Self
+from typing import ClassVar, Self, Unpack
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,7 @@ from jaxeb.families.linked.pair import Pair
 from jaxeb.families.linked.prior import LinkedPrior, PairLearner, declared_centre
 from jaxeb.model.fields import SPREAD, declared
 from jaxeb.model.learner import register
+from jaxeb.model.terms import TermFields
 from jaxeb.numerics.stirling import negative_binomial_kernel, poisson_constant, rising_derivatives
 from jaxeb.numerics.weighting import Weighting
 from jaxeb.observations.base import Observation
@@ -139,7 +140,7 @@ class BetaPrior(LinkedPrior, stored_as="BetaPrior"):
     Args:
         mean: The probability where the covariates and offset are 0.
         dispersion: 1/(a + b), for Beta(a, b). 0 pools the units completely.
-        coef: One coefficient per covariate, on the logit scale.
+        terms: `coef` and the other fields that every `Prior` has.
 
     Example:
         >>> import jaxeb as eb
@@ -150,7 +151,6 @@ class BetaPrior(LinkedPrior, stored_as="BetaPrior"):
 
     mean: Array | None = declared_centre("probability")
     dispersion: Array | None = declared(SPREAD, domain="positive")
-    coef: Array | None = declared(ndim=1)
 
     observation: ClassVar[type[Observation]] = Binomial
     domain: ClassVar[str] = "probability"
@@ -160,9 +160,9 @@ class BetaPrior(LinkedPrior, stored_as="BetaPrior"):
         *,
         mean: ArrayLike | None = None,
         dispersion: ArrayLike | None = None,
-        coef: ArrayLike | None = None,
+        **terms: Unpack[TermFields],
     ) -> None:
-        self._store(mean=mean, dispersion=dispersion, coef=coef)
+        self._store(mean=mean, dispersion=dispersion, **terms)
 
     @staticmethod
     def shapes(centre: Array, spread: Array) -> LogGammaOrLogitBeta:

@@ -1,6 +1,6 @@
 """The gamma prior for Poisson rates."""
 
-from typing import ClassVar, Self
+from typing import ClassVar, Unpack
 
 import jax
 import jax.numpy as jnp
@@ -13,11 +13,14 @@ from jaxeb.families.linked.pair import Pair
 from jaxeb.families.linked.prior import LinkedPrior, PairLearner, declared_centre
 from jaxeb.model.fields import SPREAD, declared
 from jaxeb.model.learner import register
+from jaxeb.model.terms import TermFields
+from jaxeb.numerics.count_ranges import log_between
 from jaxeb.numerics.special import expm1, log1p
 from jaxeb.numerics.stirling import negative_binomial_kernel, poisson_constant
 from jaxeb.numerics.weighting import Weighting
 from jaxeb.observations.base import Observation
 from jaxeb.observations.poisson import Poisson
+from jaxeb.runtime.loops import select
 
 
 def _moderate_exp(x: Array) -> Array:
@@ -41,11 +44,14 @@ class PoissonGamma(Pair):
     change_needs_spread: ClassVar[bool] = True
 
     @classmethod
-    def of(cls, data: Poisson, centre: Array, weighting: Weighting) -> Self:
+    def of(cls, data: Poisson, centre: Array, weighting: Weighting) -> "PoissonGamma":
         observed, rate = data.observed, LOG.inverse(centre)
         typical = weighting.average(data.exposure) * LOG.inverse(weighting.average(centre))
         counts, expected = (jnp.where(observed, x, 0) for x in (data.counts, data.exposure * rate))
-        return cls(counts, expected, rate, typical)
+        exact = PoissonGamma(counts, expected, rate, typical)
+        if data.at_most is None:
+            return exact
+        return RangesGamma(**vars(exact), at_most=jnp.where(observed, data.at_most, 0))
 
     def _mean(self, shift: Array) -> Array:
         return self.expected * _moderate_exp(shift)
@@ -104,6 +110,59 @@ class PoissonGamma(Pair):
         return 1 / (1 + self._mean(shift) * spread)
 
 
+class RangesGamma(PoissonGamma):
+    """The same, for counts that may be anywhere up to `at_most`.
+
+    Such a count's posterior is a mixture of gammas. It is taken as one, with the same two moments.
+    """
+
+    at_most: Array
+
+    def _either(self, shift: Array, spread: Array) -> tuple[Array, tuple[Array, Array, Array]]:
+        """Which units have ranges, and their `log_between`."""
+        ranged = self.at_most > self.counts
+        log_mean = jnp.log(jnp.where(ranged, self.expected, 1)) + shift
+        # The derivative in a far smaller dispersion would be lost to rounding.
+        least = jnp.finfo(shift.dtype).eps ** 0.4 / (1 + self.counts)
+        high = jnp.where(ranged, self.at_most, self.counts + 1)
+        return ranged, log_between(log_mean, self.counts, high, 1 / (spread + least))
+
+    def log_marginal(self, shift: Array, spread: Array) -> Array:
+        ranged, (value, _, _) = self._either(shift, spread)
+        return jnp.where(ranged, value, super().log_marginal(shift, spread))
+
+    def constant(self, data: Poisson) -> Array:
+        return jnp.where(self.at_most > self.counts, 0, super().constant(data))
+
+    def derivatives(self, shift: Array, spread: Array) -> tuple[Array, Array]:
+        ranged, found = self._either(shift, spread)
+        return select(ranged, found[1:], super().derivatives(shift, spread))
+
+    def _gains(self, shift: Array, spread: Array) -> tuple[Array, Array]:
+        """The posterior mean over the prior's, and its squared coefficient of variation."""
+        ranged, (_, slope, bend) = self._either(shift, spread)
+        own = 1 + self.counts * spread
+        exact = super().shrinkage(shift, spread) * own
+        # The count is no less than `counts`, which also holds rounding in check.
+        gain = jnp.maximum(1 + spread * slope, exact)
+        variation = spread * jnp.maximum(gain - spread * bend, gain * exact / own) / gain**2
+        return select(ranged, (gain, variation), (exact, spread / own))
+
+    def moments(self, shift: Array, spread: Array, anchor: Array) -> tuple[Array, Array]:
+        gain, variation = self._gains(shift, spread)
+        mean = self.rate / anchor * _moderate_exp(shift) * gain
+        return mean, mean * mean * variation
+
+    def shapes(self, shift: Array, spread: Array, anchor: Array) -> LogGammaOrLogitBeta:
+        gain, variation = self._gains(shift, spread)
+        return LogGammaOrLogitBeta(jnp.log(self.rate / anchor * gain) + shift, 1 / variation)
+
+    def shrinkage(self, shift: Array, spread: Array) -> Array:
+        ranged, (_, slope, bend) = self._either(shift, spread)
+        followed = jnp.clip(1 - spread * bend / jnp.maximum(1 + spread * slope, 1e-3), 0, 1)
+        return jnp.where(ranged, followed, super().shrinkage(shift, spread))
+
+
 class GammaPrior(LinkedPrior, stored_as="GammaPrior"):
     """θᵢ ~ Gamma with mean `mean` · exp(covariatesᵢ · coef + offsetᵢ), for `Poisson` data.
 
@@ -112,7 +171,7 @@ class GammaPrior(LinkedPrior, stored_as="GammaPrior"):
     Args:
         mean: The rate where the covariates and offset are 0.
         dispersion: 1/shape, the squared coefficient of variation. 0 pools the units completely.
-        coef: One coefficient per covariate, on the log scale.
+        terms: `coef` and the other fields that every `Prior` has.
 
     Example:
         >>> import jaxeb as eb
@@ -123,7 +182,6 @@ class GammaPrior(LinkedPrior, stored_as="GammaPrior"):
 
     mean: Array | None = declared_centre("positive")
     dispersion: Array | None = declared(SPREAD, domain="positive")
-    coef: Array | None = declared(ndim=1)
 
     observation: ClassVar[type[Observation]] = Poisson
     domain: ClassVar[str] = "positive"
@@ -133,9 +191,9 @@ class GammaPrior(LinkedPrior, stored_as="GammaPrior"):
         *,
         mean: ArrayLike | None = None,
         dispersion: ArrayLike | None = None,
-        coef: ArrayLike | None = None,
+        **terms: Unpack[TermFields],
     ) -> None:
-        self._store(mean=mean, dispersion=dispersion, coef=coef)
+        self._store(mean=mean, dispersion=dispersion, **terms)
 
     @staticmethod
     def shapes(centre: Array, spread: Array) -> LogGammaOrLogitBeta:

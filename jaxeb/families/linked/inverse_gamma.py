@@ -1,6 +1,6 @@
 """The inverse gamma prior for variances."""
 
-from typing import ClassVar, Self
+from typing import ClassVar, Self, Unpack
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +16,7 @@ from jaxeb.families.linked.pair import Pair
 from jaxeb.families.linked.prior import LinkedPrior, PairLearner
 from jaxeb.model.fields import POSITIVE, SPREAD, declared
 from jaxeb.model.learner import register
+from jaxeb.model.terms import TermFields
 from jaxeb.numerics.implicit import implicit_root
 from jaxeb.numerics.linalg import matmul
 from jaxeb.numerics.roots import find_root
@@ -143,7 +144,7 @@ class InverseGammaPrior(LinkedPrior, stored_as="InverseGammaPrior"):
     Args:
         scale: limma's `var.prior`.
         dispersion: 1 over limma's `df.prior`. 0 pools the units completely.
-        coef: One coefficient per covariate, on the log scale.
+        terms: `coef` and the other fields that every `Prior` has.
 
     Example:
         >>> import jaxeb as eb
@@ -154,7 +155,6 @@ class InverseGammaPrior(LinkedPrior, stored_as="InverseGammaPrior"):
 
     scale: Array | None = declared(POSITIVE, domain="positive")
     dispersion: Array | None = declared(SPREAD, domain="positive")
-    coef: Array | None = declared(ndim=1)
 
     observation: ClassVar[type[Observation]] = SampleVariance
     domain: ClassVar[str] = "positive"
@@ -166,9 +166,9 @@ class InverseGammaPrior(LinkedPrior, stored_as="InverseGammaPrior"):
         *,
         scale: ArrayLike | None = None,
         dispersion: ArrayLike | None = None,
-        coef: ArrayLike | None = None,
+        **terms: Unpack[TermFields],
     ) -> None:
-        self._store(scale=scale, dispersion=dispersion, coef=coef)
+        self._store(scale=scale, dispersion=dispersion, **terms)
 
     @staticmethod
     def shapes(centre: Array, spread: Array) -> LogGammaOrLogitBeta:

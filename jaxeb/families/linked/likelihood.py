@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxeb.core.pytree import static
-from jaxeb.distributions.links import FAR
+from jaxeb.distributions.links import FAR, damping
 from jaxeb.families.conjugate.likelihood import Likelihood, Node, WorkingModel
 from jaxeb.families.linked.integral import integrate
 from jaxeb.families.linked.pair import Pair
@@ -272,8 +272,7 @@ def _newton(likelihood: LinkedLikelihood, spread: Array, restricted: bool) -> Ar
 
 
 def _damped(coef: Array, newton: Array, longest: Array) -> Array:
-    """Newton's step, shortened as suits a log or logit link if it moves a unit by `longest`."""
-    return jnp.where(longest > 0.5, (0.5 + 0.5 * jnp.log(2 * longest)) / longest, 1) * newton
+    return damping(longest) * newton
 
 
 _mode = jax.custom_jvp(_newton, nondiff_argnums=(2,))

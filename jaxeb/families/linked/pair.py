@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxeb.core.pytree import Pytree
 from jaxeb.distributions.gamma_beta import LogGammaOrLogitBeta
@@ -113,6 +113,11 @@ class Pair(Pytree):
         return jnp.zeros_like(typical)
 
     # The posterior.
+
+    def anchor(self, shift: Array, spread: Array) -> Array:
+        """A constant near the first of `moments`."""
+        mean = lax.stop_gradient(self.moments(shift, spread, jnp.ones_like(shift))[0])
+        return jnp.where(mean > 0, jnp.minimum(mean, jnp.finfo(mean.dtype).max / 4), 1)
 
     def unit(self, anchor: Array) -> Array:
         """The unit of θ in `summaries` and `shapes`."""

@@ -21,8 +21,8 @@ from jaxeb.families.linked.likelihood import LinkedLikelihood
 from jaxeb.families.linked.pair import Pair
 from jaxeb.model.fields import Values, declared, remembered_by_fit
 from jaxeb.model.hyperpriors import log_reference_ratio
-from jaxeb.model.learner import learner_for
-from jaxeb.model.predictor import Design
+from jaxeb.model.learner import registered
+from jaxeb.model.predictor import Design, shift
 from jaxeb.model.units import Units
 from jaxeb.numerics.linalg import matmul, squared_norms
 from jaxeb.numerics.special import shares
@@ -64,14 +64,18 @@ class LinkedPrior(ConjugatePrior):
         )
         return Design(LINKS[self.domain].clipped(centre) + lost, self.given.get("coef"))
 
-    def filled(self, model: WorkingModel, coef: Array, units: Units) -> Self:
-        prior = super().filled(model, coef, units)
-        if model.design.intercept is not None or (
-            units.covariates is None and units.offset is None
-        ):
+    def named_coefficients(self, design: Design, natural: Array) -> dict[str, Array]:
+        fields = design.named(natural)
+        if "mean" in fields:
+            fields[self.centre_name] = LINKS[self.domain].inverse(fields.pop("mean"))
+        return fields
+
+    def with_coefficients(self, design: Design, natural: Array, units: Units) -> Self:
+        prior = super().with_coefficients(design, natural, units)
+        if design.intercept is not None or (units.covariates is None and shift(units) is None):
             return prior
         kept = LINKS[self.domain].clipped(prior.given[self.centre_name])
-        return prior._replace(_intercept_residual=model.user_coefficients(coef)[0] - kept)
+        return prior._replace(_intercept_residual=natural[0] - kept)
 
     def likelihood(self, units: Units) -> Likelihood:
         given, weighting = self.design(), units.weighting
@@ -96,22 +100,27 @@ class LinkedPrior(ConjugatePrior):
         draws = self._shapes(jnp.broadcast_to(self.design().intercept, shape)).sample(key)  # type: ignore[arg-type]
         return jnp.where(spread > 0, LINKS[self.domain].inverse(draws), centre)
 
-    def _shapes(self, centre: Array) -> LogGammaOrLogitBeta:
+    def _shapes(self, centre: Array, scale: Array | int = 1) -> LogGammaOrLogitBeta:
         """The distribution of θ on the link's scale, around `centre` on that scale."""
-        spread = jnp.maximum(self.given["dispersion"], jnp.finfo(centre.dtype).eps ** 2)
+        spread = jnp.maximum(self.given["dispersion"] * scale**2, jnp.finfo(centre.dtype).eps ** 2)
         return self.shapes(centre, spread)
 
     def log_density_at(self, z: Array, shift: Array, link: Link) -> Array:
         return self._shapes(self.design().intercept + shift).log_density(z)  # type: ignore[operator]
 
-    def host_distribution(self, data: Observation, shift: np.ndarray) -> HostDistribution:
+    def log_density_stretched(self, z: Array, shift: Array, scale: Array, link: Link) -> Array:
+        return self._shapes(self.design().intercept + shift, scale).log_density(z)  # type: ignore[operator]
+
+    def host_distribution(
+        self, data: Observation, shift: np.ndarray, scale: np.ndarray
+    ) -> HostDistribution:
         fields = {name: np.asarray(value, float) for name, value in self.given.items()}
         centre = linked(self.domain, fields[self.centre_name]) + fields.get(
             "_intercept_residual", 0
         )
         if fields["dispersion"] == 0:
             return HostMixture(shift, centre[None], np.zeros(1), np.ones(1))
-        dispersion: Any = np.maximum(fields["dispersion"], 10 / HUGE)
+        dispersion: Any = np.maximum(fields["dispersion"] * scale**2, 10 / HUGE)
         found = self.shapes(centre + shift, dispersion)
         a, b = (
             HUGE if x is None else np.maximum(np.asarray(x, float), 1 / HUGE)
@@ -137,6 +146,14 @@ class PairLearner(ConjugateLearner):
     def __init__(self, pair: type[Pair]) -> None:
         self.pair = pair
 
+    def takes(self, units: Units) -> bool:
+        return super().takes(units) and units.scale_offset is None and units.data.upper_end is None
+
+
+def pair_for(data: Observation, prior: LinkedPrior) -> type[Pair]:
+    """The pair that is registered for them."""
+    return next(x.pair for x in registered(type(data), type(prior)) if isinstance(x, PairLearner))
+
 
 class LinkedModel(WorkingModel, stored_as="linked regression"):
     """A `LinkedPrior` in one dataset's working coordinates.
@@ -154,9 +171,8 @@ class LinkedModel(WorkingModel, stored_as="linked regression"):
 
     def pair(self, units: Units) -> Pair:
         """The units' data, beside the centres that working coefficients of 0 give them."""
-        learner = learner_for(units.data, self.family)
-        assert isinstance(learner, PairLearner)
-        return learner.pair.of(units.data, self.design.known(units) + self.origin, units.weighting)
+        centre = self.design.known(units) + self.origin
+        return pair_for(units.data, self.family).of(units.data, centre, units.weighting)
 
     def _shift(self, units: Units, node: Node) -> Array:
         return matmul(self.design.columns(units).T, node.coef)
@@ -168,16 +184,9 @@ class LinkedModel(WorkingModel, stored_as="linked regression"):
         pair = self.pair(units)
         return pair.log_marginal(self._shift(units, node), node.spread) + pair.constant(units.data)
 
-    def fields(self, natural: Array) -> dict[str, Array]:
-        fields = super().fields(natural)
-        if "mean" in fields:
-            fields[self.family.centre_name] = self.link.inverse(fields.pop("mean"))
-        return fields
-
     def posteriors(self, units: Units, peak: Node) -> Posteriors:
         pair, shift = self.pair(units), self._shift(units, peak)
-        anchor = lax.stop_gradient(pair.moments(shift, peak.spread, jnp.ones_like(shift))[0])
-        anchor = jnp.where(anchor > 0, jnp.minimum(anchor, jnp.finfo(anchor.dtype).max / 4), 1)
+        anchor = pair.anchor(shift, peak.spread)
         vanished = units.data.observed & ~units.data.used_in_fit
         return LinkedPosteriors(pair, self.design.columns(units), anchor, vanished, peak, self.link)
 

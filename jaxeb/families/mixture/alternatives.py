@@ -110,9 +110,11 @@ def bootstrap(
     return Alternatives(points, jnp.ones(_REFITS, unit.dtype))
 
 
-def _refits(prior: MixturePrior, objective: MixtureObjective, key: Array) -> Array:
-    w, total = prior.proportions(), objective.count + prior.pseudo_units
-    strength = prior.pseudo_units / (len(w) * total)
+def _refits(prior: Any, objective: MixtureObjective, key: Array) -> Array:
+    handicaps = prior.handicaps() * jnp.ones(1, objective.count.dtype)
+    w, pseudo = prior.proportions() / handicaps, prior.pseudo_counts(handicaps.dtype)
+    w, total = w / jnp.sum(w), objective.count + pseudo.sum()
+    strength = pseudo / total
     if objective.method == "ml":
         w += strength  # the steps need every weight above 0
 
@@ -120,17 +122,17 @@ def _refits(prior: MixturePrior, objective: MixtureObjective, key: Array) -> Arr
         luck = jax.random.exponential(
             jax.random.fold_in(key, number), (_REFITS, len(used)), w.dtype
         )
-        scores = jnp.where(used > 0, ratios, 0)
+        scores = jnp.where(used > 0, ratios * handicaps[:, None], 0)
         # An entry that stands for n units has the mean and variance of the sum of their luck.
         luck = used + safe_sqrt(used) * (luck / jnp.mean(luck, axis=0) - 1)
         return matmul(luck, scores.T), inner_products(scores * used, scores)
 
     peak = MixturePosteriors.under(prior, objective.coordinates.unit, objective.units)
-    pulls, hessian = _sum_over_blocks(peak._replace(weights=w), block_sums, _REFITS)
+    pulls, hessian = _sum_over_blocks(peak._replace(weights=w * handicaps), block_sums, _REFITS)
     ridge = 4 * len(w) * jnp.finfo(w.dtype).eps
 
     def refit(pull: Array) -> Array:
         found = quadratic.barrier(hessian / total, 1 - pull / total, w, strength, ridge)
-        return jnp.where(jnp.isnan(jnp.sum(found)), w, found)
+        return jnp.where(jnp.isnan(jnp.sum(found)), w, found) * handicaps
 
     return lax.map(refit, pulls)

@@ -3,6 +3,7 @@
 from typing import Any, ClassVar
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxeb.core.checks import Check
@@ -33,7 +34,16 @@ class FreeWeights(MixturePrior):
     def log_hyperprior(self, unit: Array, unknown: tuple[str, ...], method: str) -> Array | float:
         if method != "map" or "weights" not in unknown:
             return 0.0
-        return self.pseudo_units * jnp.mean(jnp.log(self.proportions()))
+        return jnp.sum(self.pseudo_counts(unit.dtype) * jnp.log(self.proportions()))
+
+    def pseudo_counts(self, dtype: Any) -> np.ndarray:
+        """Each component's share of `pseudo_units`."""
+        size = vars(self)["size"]
+        return np.full(size, self.pseudo_units / size, dtype)
+
+    def handicaps(self) -> Array | float:
+        """What multiplies each component's likelihood while the weights are learned."""
+        return 1.0
 
     def _require_one_weight_each(self, grid_name: str, size: int) -> None:
         weights = self.given.get("weights")
@@ -56,12 +66,14 @@ def best_weights(
 ) -> tuple[Array, Array]:
     """The best weights when all else is known, and whether their optimality gap was met."""
     units, components = objective.units, prior.components(objective.coordinates.unit)
+    handicaps = prior.handicaps() * jnp.ones(1, units.data.dtype)
     solution = mixture_weights(
-        lambda block: components.table(block).log_likelihood,
+        lambda block: components.table(block).log_likelihood + jnp.log(handicaps)[:, None],
         units,
         units.weighting.counts(units.data.dtype),
         prior.size,
-        prior.pseudo_units if objective.method == "map" else None,
+        prior.pseudo_counts(handicaps.dtype) if objective.method == "map" else None,
         start,
     )
-    return solution.weights, solution.converged
+    weights = solution.weights * handicaps
+    return weights / jnp.sum(weights), solution.converged

@@ -11,7 +11,7 @@ _MARGIN = 2  # standard errors of grid beyond the extreme units
 _LONGEST_GAP = 6  # standard errors between neighbours, past which the grid jumps
 
 
-def scale_grid(pilot: PilotEstimates, centre: Array, size: int) -> Array:
+def scale_grid(pilot: PilotEstimates, centre: Array, size: int, most: float | None = None) -> Array:
     """0, then a geometric series from the least scale that k units can detect to beyond the data.
 
     Finer scales would only draw the pseudo-units towards complete pooling.
@@ -20,6 +20,9 @@ def scale_grid(pilot: PilotEstimates, centre: Array, size: int) -> Array:
     finest *= jnp.maximum(pilot.count, 1) ** -0.3
     reach = pilot.extreme(jnp.abs(pilot.estimate - centre) - pilot.se, 1)
     widest = 2 * jnp.maximum(reach, 2 * pilot.typical_se)
+    if most is not None:
+        widest = jnp.minimum(widest / 3, most)
+        finest = jnp.minimum(finest, widest / 4)
     steps = jnp.linspace(0, 1, size - 1, dtype=finest.dtype)
     # A wild outlier spreads the last few scales, and leaves the others close together.
     span = jnp.log(widest / finest)

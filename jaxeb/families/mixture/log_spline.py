@@ -1,7 +1,7 @@
 """A smooth prior on a grid: Efron's g-modelling."""
 
 import math
-from typing import Any, Self
+from typing import Any, Self, Unpack
 
 import jax
 import jax.numpy as jnp
@@ -24,6 +24,7 @@ from jaxeb.model.fields import (
     remembered_by_fit,
 )
 from jaxeb.model.learner import register
+from jaxeb.model.terms import TermFields
 from jaxeb.model.units import Units
 from jaxeb.numerics.climb import climb
 from jaxeb.numerics.linalg import matmul
@@ -50,6 +51,7 @@ class LogSplinePrior(OnGrid, stored_as="LogSplinePrior"):
         basis_size: The spline's degrees of freedom.
         penalty: This times the coefficients' Euclidean length is taken from the log likelihood.
         size: The number of points in the default support, 200 unless stated.
+        terms: `coef` and the other fields that every `Prior` has.
 
     Example:
         >>> import jaxeb as eb
@@ -72,13 +74,20 @@ class LogSplinePrior(OnGrid, stored_as="LogSplinePrior"):
         basis_size: int = 5,
         penalty: ArrayLike = 1.0,
         size: int | None = None,
+        **terms: Unpack[TermFields],
     ) -> None:
         vars(self).update(size=None, basis_size=whole_number("basis_size", basis_size, 1))
         if support is not None and bandwidth is None:
             bandwidth = np.zeros((), float_type(support))
         fields = {"support": support, "spline_coef": spline_coef, "bandwidth": bandwidth}
         self._store_with_grid(
-            "support", size, 200, "spline_coef", **fields, penalty=0 if penalty is None else penalty
+            "support",
+            size,
+            200,
+            "spline_coef",
+            **fields,
+            penalty=0 if penalty is None else penalty,
+            **terms,
         )
         if basis_size > min(self.size - 1, _MAX_BASIS):
             raise ValueError(
@@ -118,7 +127,7 @@ class LogSplinePrior(OnGrid, stored_as="LogSplinePrior"):
         knots = np.r_[points[0], (points[1:] + points[:-1]) / 2, points[-1]]
         with np.errstate(divide="ignore"):
             logs = np.log(distribution.weights / np.diff(knots))
-        return HostTabulated.of(distribution.shift, knots, logs)
+        return HostTabulated.of(distribution.shift, knots, logs)._replace(scale=distribution.scale)
 
     def cleaned(self, valid: Array) -> Self:
         cleaned = super().cleaned(valid)

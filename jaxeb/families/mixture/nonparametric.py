@@ -1,6 +1,6 @@
 """A prior of any shape: Kiefer and Wolfowitz's NPMLE, smoothed by default."""
 
-from typing import Self
+from typing import Self, Unpack
 
 import numpy as np
 from jax import Array
@@ -13,6 +13,7 @@ from jaxeb.families.mixture.learner import MixtureLearner
 from jaxeb.families.mixture.on_grid import OnGrid
 from jaxeb.families.mixture.pilot import PilotEstimates
 from jaxeb.model.learner import register
+from jaxeb.model.terms import TermFields
 from jaxeb.observations.base import Observation
 
 
@@ -28,6 +29,7 @@ class NonparametricPrior(OnGrid, FreeWeights, stored_as="NonparametricPrior"):
         bandwidth: The components' sd on the link scale: θ for `Normal` data, log θ for `Poisson`
             and `SampleVariance`, logit θ for `Binomial`. It is 0 by default if `weights` are given.
         size: The number of points in the default support, 100 unless stated.
+        terms: `coef` and the other fields that every `Prior` has.
 
     Example:
         >>> import jaxeb as eb
@@ -46,12 +48,20 @@ class NonparametricPrior(OnGrid, FreeWeights, stored_as="NonparametricPrior"):
         weights: ArrayLike | None = None,
         bandwidth: ArrayLike | None = None,
         size: int | None = None,
+        **terms: Unpack[TermFields],
     ) -> None:
         vars(self)["size"] = None
         if weights is not None and bandwidth is None:
             bandwidth = np.zeros((), float_type(weights))
         self._store_with_grid(
-            "support", size, 100, "weights", support=support, weights=weights, bandwidth=bandwidth
+            "support",
+            size,
+            100,
+            "weights",
+            support=support,
+            weights=weights,
+            bandwidth=bandwidth,
+            **terms,
         )
         self._require_one_weight_each("support", self.size)
 

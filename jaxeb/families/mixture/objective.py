@@ -1,5 +1,7 @@
 """A mixture prior's log likelihood, as a function of one vector of its estimated fields."""
 
+from typing import Self
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,6 +9,7 @@ from jax import Array, lax
 
 from jaxeb.core.pytree import Pytree, static
 from jaxeb.families.mixture.components import combine
+from jaxeb.families.mixture.pilot import PilotEstimates
 from jaxeb.families.mixture.posteriors import MixturePosteriors
 from jaxeb.families.mixture.prior import MixturePrior
 from jaxeb.model.coordinates import Coordinates
@@ -80,6 +83,11 @@ class MixtureObjective(Pytree):
     count: Array
     typical_se: Array
     method: str = static()
+
+    @classmethod
+    def of(cls, coordinates: Coordinates, units: Units, pilot: PilotEstimates, method: str) -> Self:
+        """The objective for cleaned units."""
+        return cls(coordinates, units, jnp.maximum(pilot.count, 1), pilot.typical_se, method)
 
     def log_likelihood(self, x: Array) -> Array:
         """The mean of the units' log likelihoods."""

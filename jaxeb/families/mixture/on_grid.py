@@ -1,5 +1,6 @@
 """Mixtures whose components lie along a grid."""
 
+from collections.abc import Mapping
 from typing import ClassVar, Self
 
 import jax.numpy as jnp
@@ -8,12 +9,13 @@ from jax import Array
 
 from jaxeb.core.checks import Check
 from jaxeb.core.pytree import static
+from jaxeb.distributions.links import LINKS, Link
 from jaxeb.families.mixture.components import Components
 from jaxeb.families.mixture.grids import ordered, support_grid
 from jaxeb.families.mixture.outliers import OutlierTail
 from jaxeb.families.mixture.pilot import PilotEstimates
 from jaxeb.families.mixture.prior import MixturePrior
-from jaxeb.model.fields import NOT_NEGATIVE, declared
+from jaxeb.model.fields import NOT_NEGATIVE, declared, remembered_by_fit
 from jaxeb.model.units import Units
 from jaxeb.runtime.arrays import is_traced
 
@@ -25,7 +27,17 @@ class OnGrid(MixturePrior):
     bandwidth: Array | None = declared(NOT_NEGATIVE, estimated=False)
     _discrete: bool | None = static(default=None, init=False)  # set only inside `fit`
 
+    _pivot: Array | None = remembered_by_fit()
+
     on_grid: ClassVar[bool] = True
+    moving_fields: ClassVar[tuple[str, ...]] = ("support",)
+    stretching_fields: ClassVar[Mapping[str, int]] = {"bandwidth": 1}
+
+    def fixed_parts(self) -> tuple[bool, bool]:
+        return (self.support is not None,) * 2
+
+    def pivot(self, link: Link) -> Array | float:
+        return 0.0 if self._pivot is None else self._pivot
 
     def checks_on(self, units: Units) -> list[Check]:
         low, high = units.data.link.lowest, units.data.link.highest
@@ -43,13 +55,21 @@ class OnGrid(MixturePrior):
     def matched_to(self, units: Units) -> Self:
         # Knowing that there is no smoothing spares its quadrature, and changes no result.
         known = self.bandwidth is not None and not is_traced(self.bandwidth)
-        discrete = known and not np.any(np.asarray(self.bandwidth))
+        terms = units.covariates, units.scale_covariates, units.clusters, self._trend
+        discrete = (
+            known and not np.any(np.asarray(self.bandwidth)) and all(x is None for x in terms)
+        )
         return super().matched_to(units)._replace(_discrete=discrete or None)
 
     def for_users(self) -> Self:
         return self._replace(_discrete=None)
 
     def gridded(self, units: Units, pilot: PilotEstimates) -> Self:
+        if units.scale_offset is not None and self._pivot is None:
+            pivot = pilot.centre
+            if not self.unknown:
+                pivot = units.data.link.clipped(jnp.sum(self.proportions() * self.given["support"]))
+            self = self._replace(_pivot=pivot)
         if self.support is not None and self.bandwidth is not None:
             return self
         support, bandwidth, values = self.support, self.bandwidth, ordered(pilot)
@@ -72,4 +92,6 @@ class OnGrid(MixturePrior):
 
     def components(self, unit: Array) -> Components:
         variances = None if self._discrete else (self.given["bandwidth"][None] / unit) ** 2
-        return Components(self.given["support"], variances, unit)
+        return Components(
+            self.given["support"], variances, unit, pivot=self.pivot(LINKS[self._domain])
+        )

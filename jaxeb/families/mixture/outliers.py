@@ -12,7 +12,7 @@ from jax import Array
 
 from jaxeb.distributions.links import IDENTITY
 from jaxeb.families.mixture.pilot import PilotEstimates
-from jaxeb.model.predictor import centres
+from jaxeb.model.predictor import centres, stretch
 from jaxeb.model.units import Units
 from jaxeb.numerics.stirling import HALF_LOG_TWO_PI
 
@@ -46,7 +46,8 @@ class OutlierTail(NamedTuple):
         if units.data.link is not IDENTITY:
             sd = jnp.minimum(sd, _WIDEST_ON_LINK)
         gap = estimate - centres(units, self.centre)
+        scale = self.scale * (1 if (own := stretch(units)) is None else own)
         # Noise counts as distance, or a noisy unit would be given a share that swells its sd.
-        distance = jnp.hypot(gap / self.scale, jnp.hypot(se / self.scale, 1))
-        log_density = -jnp.log(2 * self.scale) - 3 * jnp.log(distance)
+        distance = jnp.hypot(gap / scale, jnp.hypot(se / scale, 1))
+        log_density = -jnp.log(2 * scale) - 3 * jnp.log(distance)
         return estimate, sd, log_density + jnp.log(sd) + HALF_LOG_TWO_PI

@@ -8,7 +8,7 @@ from jax import Array, lax
 
 from jaxeb.core.pytree import Pytree
 from jaxeb.distributions.links import IDENTITY
-from jaxeb.model.predictor import centres
+from jaxeb.model.predictor import centres, stretch
 from jaxeb.model.units import Units
 from jaxeb.numerics.implicit import implicit_root
 from jaxeb.numerics.roots import find_root
@@ -22,6 +22,7 @@ class PilotEstimates(Pytree):
         weighting: Which units the prior is learned from. The others' estimates are 0.
         typical_se: The geometric mean of their standard errors.
         resolved_se: The se at which k equal units would show the prior in as much detail.
+        centre: From a `rough_fit`, if there was one. Units with scales are stretched about it.
     """
 
     estimate: Array
@@ -30,26 +31,28 @@ class PilotEstimates(Pytree):
     count: Array
     typical_se: Array
     resolved_se: Array
+    centre: Array | None = None
 
     @classmethod
-    def of(cls, units: Units, resolving: bool = False) -> "PilotEstimates":
+    def of(
+        cls, units: Units, resolving: bool = False, centre: Array | None = None
+    ) -> "PilotEstimates":
         """`resolved_se` is just `typical_se`, unless `resolving`."""
         (estimate, se), weighting = units.data.normal_approximation(), units.weighting
         estimate, used, count = estimate - centres(units), weighting.used, units.count
-        # One unit that is all but exact, or all but useless, must not set the scale.
-        logs = jnp.log(se)
-        typical = weighting.average(logs)
-        for _ in range(3):
-            typical += weighting.average(jnp.clip(logs - typical, -3, 3))
-        typical, estimate = jnp.exp(typical), jnp.where(used, estimate, 0)
-        pilot = cls(estimate, se, weighting, count, typical, typical)
+        if units.centre_variance is not None:
+            se = jnp.sqrt(se**2 + units.centre_variance)
+        if centre is not None and (scale := stretch(units)) is not None:
+            estimate, se = centre + (estimate - centre) / scale, se / scale
+        typical, estimate = typical_se(se, weighting), jnp.where(used, estimate, 0)
+        pilot = cls(estimate, se, weighting, count, typical, typical, centre)
         if resolving:
             pilot = pilot._resolved(units.data.link is IDENTITY)
         elif units.data.link is IDENTITY:
             # Nor must the noise in such a unit stretch the grid.
-            centre, slack = pilot._centre(typical), 3 * jnp.maximum(se - 4 * typical, 0)
-            near = jnp.abs(estimate - centre) < slack
-            pulled = jnp.where(near, centre, estimate - jnp.sign(estimate - centre) * slack)
+            middle, slack = pilot._centre(typical), 3 * jnp.maximum(se - 4 * typical, 0)
+            near = jnp.abs(estimate - middle) < slack
+            pulled = jnp.where(near, middle, estimate - jnp.sign(estimate - middle) * slack)
             pilot = pilot._replace(estimate=jnp.where(used, pulled, 0))
         for side, end in ((1, units.data.link.lowest), (-1, units.data.link.highest)):
             if math.isfinite(end):
@@ -117,6 +120,15 @@ class PilotEstimates(Pytree):
 
         middle = self.weighting.average(self.estimate)
         return lax.fori_loop(0, 10, reweigh, middle)
+
+
+def typical_se(se: Array, weighting: Weighting) -> Array:
+    """A geometric mean that one unit which is all but exact, or all but useless, hardly moves."""
+    logs = jnp.log(se)
+    typical = weighting.average(logs)
+    for _ in range(3):
+        typical += weighting.average(jnp.clip(logs - typical, -3, 3))
+    return jnp.exp(typical)
 
 
 def smoothing_ratio(count: Array) -> Array:

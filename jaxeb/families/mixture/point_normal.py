@@ -1,12 +1,14 @@
 """The spike-and-slab prior: most effects are exactly 0, and the rest are normal."""
 
-from typing import Any, ClassVar
+from collections.abc import Mapping
+from typing import Any, ClassVar, Unpack
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from jaxeb.core.arrays import ArrayLike
+from jaxeb.distributions.links import Link
 from jaxeb.families.mixture.components import Components
 from jaxeb.families.mixture.learner import MixtureLearner
 from jaxeb.families.mixture.objective import MixtureObjective
@@ -21,13 +23,15 @@ from jaxeb.model.fields import (
     declared,
 )
 from jaxeb.model.learner import register
+from jaxeb.model.terms import TermFields
 from jaxeb.numerics.climb import climb
 from jaxeb.observations.base import Observation
 from jaxeb.observations.normal import Normal
+from jaxeb.observations.student_t import StudentT
 
 
 class PointNormalPrior(MixturePrior, stored_as="PointNormalPrior"):
-    """θ = 0 with probability `null_weight`, and otherwise N(mean, variance), for `Normal` data.
+    """θ = 0 with probability `null_weight`, and otherwise N(mean, variance), for estimates.
 
     A field left as `None` is estimated. A given field is fixed, and has one value per dataset.
 
@@ -35,6 +39,7 @@ class PointNormalPrior(MixturePrior, stored_as="PointNormalPrior"):
         null_weight: The share of units with no effect.
         mean: The mean of the other units' effects.
         variance: Their variance.
+        terms: `coef` and the other fields that every `Prior` has.
 
     Example:
         >>> import jaxeb as eb
@@ -49,6 +54,8 @@ class PointNormalPrior(MixturePrior, stored_as="PointNormalPrior"):
 
     observation: ClassVar[type[Observation]] = Normal
     spans_the_data: ClassVar[bool] = False
+    moving_fields: ClassVar[tuple[str, ...]] = ("mean",)
+    stretching_fields: ClassVar[Mapping[str, int]] = {"variance": 2}
 
     def __init__(
         self,
@@ -56,8 +63,15 @@ class PointNormalPrior(MixturePrior, stored_as="PointNormalPrior"):
         null_weight: ArrayLike | None = None,
         mean: ArrayLike | None = None,
         variance: ArrayLike | None = None,
+        **terms: Unpack[TermFields],
     ) -> None:
-        self._store(null_weight=null_weight, mean=mean, variance=variance)
+        self._store(null_weight=null_weight, mean=mean, variance=variance, **terms)
+
+    def fixed_parts(self) -> tuple[bool, bool]:
+        return True, self.variance is not None
+
+    def pivot(self, link: Link) -> float:
+        return 0.0
 
     def find_peak(self, objective: MixtureObjective, optimizer: Any) -> Peak:
         return _best_peak(self, objective, optimizer)
@@ -90,6 +104,7 @@ class PointNormalPrior(MixturePrior, stored_as="PointNormalPrior"):
 
 
 register(Normal, PointNormalPrior, MixtureLearner())
+register(StudentT, PointNormalPrior, MixtureLearner())
 
 
 def _best_peak(prior: PointNormalPrior, objective: MixtureObjective, optimizer: Any) -> Peak:

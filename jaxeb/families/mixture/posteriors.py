@@ -1,20 +1,22 @@
 """The units' posteriors under a mixture prior, worked out a block of units at a time."""
 
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxeb.distributions.base import Distribution
 from jaxeb.distributions.links import IDENTITY
-from jaxeb.families.mixture.components import Components, Table, combine
+from jaxeb.distributions.tabulated import Tabulated
+from jaxeb.families.mixture.components import Components, combine
 from jaxeb.families.mixture.prior import MixturePrior
-from jaxeb.families.mixture.tabulated import Tabulated
+from jaxeb.families.normal.table import Table
 from jaxeb.model.units import Units
 from jaxeb.numerics.linalg import matmul
-from jaxeb.numerics.special import normal_tail_and_density, safe_sqrt
+from jaxeb.numerics.special import safe_sqrt
 from jaxeb.runtime.blocks import block_elements, map_blocks
 
 
@@ -23,12 +25,14 @@ class MixturePosteriors(Distribution):
 
     Attributes:
         centre_error: The variance of each component's estimated centre, in unit², if it has one.
+        term_errors: For each unit, the variances of its estimated shift, in unit², and log scale.
     """
 
     components: Components
     weights: Array
     centre_error: Array | None
     units: Units
+    term_errors: tuple[Array, Array] | None = None
 
     @classmethod
     def under(cls, prior: MixturePrior, unit: Array, units: Units) -> Self:
@@ -61,17 +65,31 @@ class MixturePosteriors(Distribution):
         ratios = jnp.exp(jnp.minimum(logs - jnp.max(logs + jnp.log(weights), axis=0), 80))
         return ratios * (1 / jnp.sum(weights * ratios, axis=0))
 
+    def _levers(self, block: Units, table: Table) -> tuple[Array, Array]:
+        """How far each posterior mean moves, in units, with the unit's shift and its log scale."""
+        placed, unit = self.components.placed(block), self.components.unit
+        follows = jnp.where(placed.moving, table.on_prior, 0)
+        pulled = jnp.where(placed.moving, table.means - placed.centres, 0) / unit
+        return follows, jnp.clip(follows * (placed.levers + 2 * pulled), -1e6, 1e6)
+
+    def _with_errors(self, block: Units, term_errors: Any) -> tuple[Array, Table]:
+        """The posterior weights, and a table that counts the errors in the prior."""
+        table = self.table(block)
+        if self.centre_error is not None and table.variances is not None:
+            table = table.widened(table.on_prior**2 * self.centre_error)
+        if term_errors is not None:
+            levers = self._levers(block, table)
+            table = table.widened(sum(x**2 * v for x, v in zip(levers, term_errors, strict=True)))
+        return combine(self.weights, table.log_likelihood)[0], table
+
     def _map(self, function: Callable[..., Any], *per_unit: Array) -> Any:
         """`function(shares, table, *per_unit)`, where shares are the posterior weights."""
 
         def on_block(block: tuple[Any, ...]) -> Any:
-            table = self.table(block[0])
-            if self.centre_error is not None and table.variances is not None:
-                variances = table.variances + table.on_prior**2 * self.centre_error
-                table = table._replace(variances=variances)
-            return function(combine(self.weights, table.log_likelihood)[0], table, *block[1:])
+            shares, table = self._with_errors(*block[:2])
+            return function(*table.flattened(shares), *block[2:])
 
-        return map_blocks(on_block, (self.units, *per_unit), self.rows)
+        return map_blocks(on_block, (self.units, self.term_errors, *per_unit), self.rows)
 
     def _tabulated(self, shares: Array, table: Table) -> Tabulated:
         parts = (table.points, table.means, table.variances, table.skews)
@@ -100,8 +118,8 @@ class MixturePosteriors(Distribution):
         data, unit = self.units.data, self.components.unit
 
         def moments(shares: Array, table: Table) -> tuple[Array, Array]:
-            if table.nodes is not None and table.masses is not None:
-                theta, shares = table.nodes, shares * table.masses
+            if table.scores is not None and table.masses is not None:
+                theta, shares = table.thetas(data.link, unit), shares * table.masses
             elif table.variances is None:
                 theta = table.points
             else:
@@ -117,20 +135,23 @@ class MixturePosteriors(Distribution):
         """The weight that each unit's mean puts on its components' centres."""
         return self._map(lambda shares, table: jnp.sum(shares * table.on_prior, axis=0))
 
-    def wrong_signs(self) -> Array:
-        """P(θ ≤ centre) and P(θ ≥ centre), for normal components around one centre.
+    def tails_with_nulls(self, point: Array, is_null: Callable[..., Array]) -> Array:
+        """P(θ ≤ point) and P(θ ≥ point), if some components count as point masses there.
 
-        A component whose sd is at most half a unit's standard error counts as a point mass.
+        `is_null` picks them by their distances from it, their variances and the noise, in units.
         """
 
-        def on_block(shares: Array, table: Table) -> Array:
-            assert table.variances is not None
-            null = jnp.asarray(table.on_prior >= 0.8)
-            z = (table.means - table.points[0]) / self.components.unit / jnp.sqrt(table.variances)
-            tails = (jnp.where(null, 1, normal_tail_and_density(side * z)[0]) for side in (1, -1))
-            return jnp.stack([jnp.sum(shares * tail, axis=0) for tail in tails], axis=1)
+        def on_block(block: tuple[Units, Any, Array]) -> Array:
+            (units, errors, point), unit = block, self.components.unit
+            shares, table = self._with_errors(units, errors)
+            placed, noise = self.components.placed(units), units.data.normal_approximation()[1]
+            null = is_null((placed.points - point) / unit, placed.variances, (noise / unit) ** 2)
+            if self.components.outliers is not None:
+                null &= np.arange(len(null))[:, None] < len(null) - 1
+            rest = self._tabulated(*table.flattened(jnp.where(null, 0, shares)))
+            return (rest.both_tails(point) + jnp.sum(jnp.where(null, shares, 0), axis=0)).T
 
-        return self._map(on_block).T
+        return map_blocks(on_block, (self.units, self.term_errors, point), self.rows).T
 
     def tail(self, x: Array, side: Array | int, inclusive: bool) -> Array:
         return self._each(lambda block, x: block.tail(x, side, inclusive), x)
@@ -141,26 +162,68 @@ class MixturePosteriors(Distribution):
     def sample(self, key: Array) -> Array:
         return self.draws(key[None], self.weights[None])[0]
 
-    def draws(self, keys: Array, weights: Array) -> Array:
+    def draws(self, keys: Array, weights: Array, moves: "Moves | None" = None) -> Array:
         """A draw for each key, from one table. `weights` has a row for each, or one for all."""
 
-        def on_block(block: tuple[Units, Array]) -> Array:
-            table = self.table(block[0])
+        def on_block(block: tuple[Units, Array, Any]) -> Array:
+            units, place, own_moves = block
+            table, levers = self.table(units), None
             ratios = self.likelihood_ratios(table)
-            own = jax.vmap(lambda key: jax.random.split(jax.random.fold_in(key, block[1][0])))(keys)
+            own = jax.vmap(lambda key: jax.random.split(jax.random.fold_in(key, place[0])))(keys)
             chosen = _choose(own[:, 0], weights, ratios)
+            if moves is not None:
+                table, levers = self._shared_parts(units, table)
+            has_parts = table.has_parts
+            table = table._replace(scores=None, masses=table.masses if has_parts else None)
 
-            def draw(key: Array, chosen: Array) -> Array:
-                pick = lambda x: jnp.take_along_axis(
-                    jnp.broadcast_to(x, ratios.shape), chosen[None], 0, mode="clip"
-                )
-                parts = jax.tree.map(pick, (ratios, table._replace(nodes=None, masses=None)))
-                return self._tabulated(*parts).sample(key)
+            def draw(key: Array, chosen: Array, moved: Any) -> Array:
+                def pick(x: Array) -> Array:
+                    x = jnp.broadcast_to(x, jnp.broadcast_shapes(jnp.shape(x), ratios.shape))
+                    index = chosen.reshape((1,) * (x.ndim - 1) + chosen.shape)
+                    return jnp.take_along_axis(x, index, -2, mode="clip")
 
-            return jax.vmap(draw)(own[:, 1], chosen).T
+                ratio, picked = jax.tree.map(pick, (ratios, table))
+                if levers is not None:
+                    move = self.components.unit * sum(
+                        pick(x) * y for x, y in zip(levers, moved, strict=True)
+                    )
+                    means = picked.means + move
+                    points = jnp.where(move == 0, picked.points, units.data.link.inverse(means))
+                    picked = picked._replace(means=means, points=points)
+                return self._tabulated(*picked.flattened(ratio)).sample(key)
+
+            return jax.vmap(draw, (0, 0, 1))(own[:, 1], chosen, own_moves).T
 
         place = jnp.arange(self.units.data.shape[-1], dtype=jnp.uint32)
-        return map_blocks(on_block, (self.units, place), max(self.rows, 128)).T
+        return map_blocks(on_block, (self.units, place, moves), max(self.rows, 128)).T
+
+    def _shared_parts(self, units: Units, table: Table) -> tuple[Table, tuple[Array, ...]]:
+        """The table less the variance that a cluster's units share, and the lever of each move."""
+        shift, scale = self._levers(units, table)
+        centre = table.on_prior * (0 if self.centre_error is None else jnp.sqrt(self.centre_error))
+        cluster = jnp.zeros_like(shift)
+        if units.centre_variance is not None and table.variances is not None:
+            variance = units.centre_variance / self.components.unit / self.components.unit
+            left = jnp.maximum(1 - variance * table.bend, 1e-6)
+            shared = jnp.minimum(shift**2 * variance / left, table.variances)
+            cluster, table = safe_sqrt(shared), table._replace(variances=table.variances - shared)
+        return table, (centre, shift, scale, cluster)
+
+
+class Moves(NamedTuple):
+    """The errors in each unit's prior, with a column for each draw.
+
+    Attributes:
+        centre: That of the prior's `mean`, in its sds.
+        shift: That of the unit's shift, in units.
+        log_scale: That of its log scale.
+        cluster: That of its clusters' effects, in their sds.
+    """
+
+    centre: Array
+    shift: Array
+    log_scale: Array
+    cluster: Array
 
 
 def _choose(keys: Array, weights: Array, ratios: Array) -> Array:

@@ -1,6 +1,6 @@
 """What the priors that are finite mixtures share."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
@@ -51,6 +51,15 @@ class MixturePrior(Prior):
     pseudo_units: ClassVar[float] = 2.0
     """Under "map", this many units' worth of weight is spread evenly on the components."""
 
+    moving_fields: ClassVar[tuple[str, ...]] = ()
+    """The fields that are places, on θ's scale."""
+
+    stretching_fields: ClassVar[Mapping[str, int]] = {}
+    """The fields that are sizes on the link's scale, and their powers."""
+
+    is_centred_by_rule: ClassVar[bool] = False
+    """Whether its `mean` comes from a rough fit, and not from its own likelihood."""
+
     has_own_solver: ClassVar[bool] = False
     """Whether its search stops on a proven gap, and so takes no `optimizer`."""
 
@@ -97,32 +106,47 @@ class MixturePrior(Prior):
 
     def matched_to(self, units: Units) -> Self:
         name = type(self).__name__
-        if units.covariates is not None:
-            raise ValueError(
-                f"A {name} takes no `covariates`. Pass their predicted effect as `offset=`."
-            )
         if units.data.event_ndim:
             raise ValueError(f"`prior` is a {name}, which is for data whose θ is a scalar.")
         return super().matched_to(units)._replace(_domain=units.data.domain)
+
+    def rebased(self, shift: Array, scale: Array) -> Self:
+        """A filled-in prior, stretched about its pivot and then moved, on the link's scale."""
+        link = LINKS[self._domain]
+        pivot, given = self.pivot(link), self.given
+        on_link = lambda z: pivot + shift + scale * (z - pivot)
+        inside = lambda x: (x > link.lowest) & (x < link.highest)
+        moved = lambda x: jnp.where(inside(x), link.inverse(on_link(link.clipped(x))), x)
+        fields = {name: moved(given[name]) for name in self.moving_fields}
+        fields |= {name: given[name] * scale**n for name, n in self.stretching_fields.items()}
+        if "_pivot" in given:
+            fields["_pivot"] = pivot + shift
+        if self._outliers is not None:
+            weight, centre, size = self._outliers
+            fields["_outliers"] = jnp.stack([weight, on_link(centre), scale * size])
+        return self._replace(**fields)
 
     def find_peak(self, objective: Any, optimizer: Any) -> Peak:
         """Maximise a `MixtureObjective` over the unknown fields. Not differentiable."""
         raise NotImplementedError
 
-    def allowing_for_nulls(self, wrong: Array, point: Array, units: Units, unit: Array) -> Array:
+    def wrong_signs(self, posteriors: Any, point: Array) -> Array:
         """The chances of wrong calls, raised if it would give effects of exactly `point` a sign."""
-        return wrong
+        return posteriors.both_tails(point)
 
     @property
     def typical_sd(self) -> Array | float:
         """A size for the components, in which their variances neither overflow nor vanish."""
         return 1.0
 
-    def host_distribution(self, data: Observation, shift: np.ndarray) -> HostMixture:
+    def host_distribution(
+        self, data: Observation, shift: np.ndarray, scale: np.ndarray
+    ) -> HostMixture:
         points, sds, weights = (np.asarray(x, float) for x in _tabulated(self))
         used = weights > 0
         points = linked(data.domain, points[used])
-        return HostMixture(shift, points, sds[used], weights[used] / weights.sum())
+        shift = shift + (1 - scale) * float(self.pivot(data.link)) if np.any(scale != 1) else shift
+        return HostMixture(shift, points, sds[used], weights[used] / weights.sum(), scale)
 
     def for_users(self) -> Self:
         """A copy without what `fit` worked out from the fields' present values."""

@@ -1,6 +1,7 @@
 """A prior that is symmetric and peaked, with tails of any weight: Stephens's adaptive shrinkage."""
 
-from typing import Any, ClassVar, NamedTuple, Self
+from collections.abc import Mapping
+from typing import Any, ClassVar, NamedTuple, Self, Unpack
 
 import jax
 import jax.numpy as jnp
@@ -23,15 +24,17 @@ from jaxeb.model.fields import (
 )
 from jaxeb.model.learner import register
 from jaxeb.model.predictor import centres
+from jaxeb.model.terms import TermFields
 from jaxeb.model.units import Units
 from jaxeb.numerics.newton import bracketed_newton
 from jaxeb.numerics.optimise import Survey, minimise
 from jaxeb.observations.base import Observation
 from jaxeb.observations.normal import Normal
+from jaxeb.observations.student_t import StudentT
 
 
 class ScaleMixturePrior(FreeWeights, stored_as="ScaleMixturePrior"):
-    """θ ~ Σⱼ weightsⱼ · N(mean, scalesⱼ²), for `Normal` data whose effects may be sparse.
+    """θ ~ Σⱼ weightsⱼ · N(mean, scalesⱼ²), for estimates whose effects may be sparse.
 
     A field left as `None` is estimated or chosen by rule.
 
@@ -41,6 +44,7 @@ class ScaleMixturePrior(FreeWeights, stored_as="ScaleMixturePrior"):
             a geometric series from below the standard errors to beyond the data.
         weights: One per given scale. They are rescaled to sum to 1.
         size: The number of default scales, 20 unless stated.
+        terms: `coef` and the other fields that every `Prior` has.
 
     Example:
         >>> import jaxeb as eb
@@ -57,6 +61,8 @@ class ScaleMixturePrior(FreeWeights, stored_as="ScaleMixturePrior"):
     observation: ClassVar[type[Observation]] = Normal
     pseudo_units: ClassVar[float] = 5.0
     has_centre: ClassVar[bool] = True
+    moving_fields: ClassVar[tuple[str, ...]] = ("mean",)
+    stretching_fields: ClassVar[Mapping[str, int]] = {"scales": 1}
 
     def __init__(
         self,
@@ -65,10 +71,11 @@ class ScaleMixturePrior(FreeWeights, stored_as="ScaleMixturePrior"):
         scales: ArrayLike | None = None,
         weights: ArrayLike | None = None,
         size: int | None = None,
+        **terms: Unpack[TermFields],
     ) -> None:
         vars(self)["size"] = None
         self._store_with_grid(
-            "scales", size, 20, "weights", mean=mean, scales=scales, weights=weights
+            "scales", size, 20, "weights", mean=mean, scales=scales, weights=weights, **terms
         )
         self._require_one_weight_each("scales", self.size)
 
@@ -85,10 +92,14 @@ class ScaleMixturePrior(FreeWeights, stored_as="ScaleMixturePrior"):
             return _mean_and_weights(self, objective)
         return super().find_peak(objective, optimizer)
 
-    def allowing_for_nulls(self, wrong: Array, point: Array, units: Units, unit: Array) -> Array:
+    def fixed_parts(self) -> tuple[bool, bool]:
+        return self.mean is not None, self.scales is not None
+
+    def wrong_signs(self, posteriors: MixturePosteriors, point: Array) -> Array:
         """It can't tell its point mass from its narrowest normals, and an estimated `mean` never
         falls exactly on the point. Either would give null effects a sign.
         """
+        units, unit = posteriors.units, posteriors.components.unit
         gap = (centres(units, self.mean) - point) / unit
         chance = gap == 0
         if self._mean_sd is not None:
@@ -96,8 +107,9 @@ class ScaleMixturePrior(FreeWeights, stored_as="ScaleMixturePrior"):
             error = (self._mean_sd / unit) ** 2
             chance = jax.nn.sigmoid((jnp.log(100 + 100 / error) - gap**2 / error) / 2)
         centred = self._replace(mean=jnp.zeros_like(unit))
-        null = MixturePosteriors.under(centred, unit, units._replace(offset=point)).wrong_signs()
-        return (1 - chance) * wrong + chance * null
+        units = units._replace(offset=point, explained=None)
+        null = MixturePosteriors.under(centred, unit, units).tails_with_nulls(point, _is_narrow)
+        return (1 - chance) * posteriors.both_tails(point) + chance * null
 
     def gridded(self, units: Units, pilot: PilotEstimates) -> Self:
         if self.scales is not None:
@@ -106,10 +118,16 @@ class ScaleMixturePrior(FreeWeights, stored_as="ScaleMixturePrior"):
         return self._replace(scales=scale_grid(pilot, centre, self.size))
 
     def components(self, unit: Array) -> Components:
-        return Components(self.given["mean"][None], (self.given["scales"] / unit) ** 2, unit)
+        mean = self.given["mean"]
+        return Components(mean[None], (self.given["scales"] / unit) ** 2, unit, pivot=mean)
 
 
 register(Normal, ScaleMixturePrior, MixtureLearner())
+register(StudentT, ScaleMixturePrior, MixtureLearner())
+
+
+def _is_narrow(gaps: Array, variances: Array, noise: Array) -> Array:
+    return variances <= noise / 4
 
 
 class _Place(NamedTuple):

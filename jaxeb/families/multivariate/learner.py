@@ -243,7 +243,7 @@ class FittedMultivariate(FittedPrior, stored_as="multivariate fit"):
         variance_of = lambda cov: jnp.sum(transform(cov, contrast) * contrast, axis=-1)
         y = jnp.sum(contrast * (data.y if self.prior.mean is None else data.y - self.origin), -1)
         se = jnp.sqrt(jnp.maximum(variance_of(data.cov), jnp.finfo(y.dtype).eps ** 3))
-        units = Units(Normal(y, se=se, where=data.observed), None, None, weights)
+        units = Units(Normal(y, se=se, where=data.observed), weights=weights)
         prior = NormalPrior(mean=None if self.prior.mean is None else jnp.zeros_like(tail))
         likelihood = prior.likelihood(units)
         spread = jnp.maximum(variance_of(self.between.matrix), 0) / likelihood.model.scale**2

@@ -1,6 +1,7 @@
 """The normal prior, and the posteriors that it gives normal data."""
 
-from typing import ClassVar
+from collections.abc import Callable
+from typing import Any, ClassVar, Self, Unpack
 
 import jax
 import jax.numpy as jnp
@@ -8,8 +9,10 @@ import numpy as np
 from jax import Array, lax
 
 from jaxeb.core.arrays import ArrayLike
+from jaxeb.core.pytree import static
 from jaxeb.distributions.base import Affine, Distribution
 from jaxeb.distributions.host import HostMixture
+from jaxeb.distributions.links import LINKS, Link
 from jaxeb.distributions.normal import Gaussian
 from jaxeb.families.conjugate.learner import ConjugateLearner
 from jaxeb.families.conjugate.likelihood import Likelihood, Mix, Node, Posteriors, WorkingModel
@@ -22,7 +25,8 @@ from jaxeb.families.normal.likelihood import (
 )
 from jaxeb.model.fields import SPREAD, declared
 from jaxeb.model.learner import register
-from jaxeb.model.predictor import Design
+from jaxeb.model.predictor import Design, stretch
+from jaxeb.model.terms import TermFields
 from jaxeb.model.units import Units
 from jaxeb.numerics.linalg import matmul, squared_norms
 from jaxeb.numerics.special import safe_sqrt, shares
@@ -34,14 +38,17 @@ from jaxeb.runtime.arrays import Shape
 
 
 class NormalPrior(ConjugatePrior, stored_as="NormalPrior"):
-    """θᵢ ~ N(mean + covariatesᵢ · coef + offsetᵢ, variance), for `Normal` data.
+    """θᵢ ~ N(mean + covariatesᵢ · coef + offsetᵢ, variance), for `Normal` or `StudentT` data.
+
+    For `Poisson` data that is the distribution of log θ, and for `Binomial` data of logit θ. The
+    fields are then on that scale.
 
     A field left as `None` is estimated. A given field is fixed, and has one value per dataset.
 
     Args:
         mean: The intercept. Morris's model (4) has `mean=0.0`.
         variance: The variance between units. 0 pools them completely, and `inf` not at all.
-        coef: One coefficient per covariate.
+        terms: `coef` and the other fields that every `Prior` has.
 
     Example:
         >>> import jaxeb as eb
@@ -51,21 +58,23 @@ class NormalPrior(ConjugatePrior, stored_as="NormalPrior"):
 
     mean: Array | None = declared()
     variance: Array | None = declared(SPREAD, domain="positive")
-    coef: Array | None = declared(ndim=1)
+
+    _domain: str = static(default="real", init=False)  # that of the data
 
     observation: ClassVar[type[Observation]] = Normal
     methods: ClassVar[tuple[str, ...]] = ("bayes", "adm", "reml", "ml", "pm", "dl")
     spread_name: ClassVar[str] = "variance"
     has_centre: ClassVar[bool] = True
+    is_normal_on_link: ClassVar[bool] = True
 
     def __init__(
         self,
         *,
         mean: ArrayLike | None = None,
         variance: ArrayLike | None = None,
-        coef: ArrayLike | None = None,
+        **terms: Unpack[TermFields],
     ) -> None:
-        self._store(mean=mean, variance=variance, coef=coef)
+        self._store(mean=mean, variance=variance, **terms)
 
     def log_density(self, theta: Array) -> Array:
         return jax.scipy.stats.norm.logpdf(
@@ -74,25 +83,34 @@ class NormalPrior(ConjugatePrior, stored_as="NormalPrior"):
 
     def sample(self, key: Array, shape: Shape) -> Array:
         mean, variance = self.given["mean"], self.given["variance"]
-        return mean + safe_sqrt(variance) * jax.random.normal(key, shape, variance.dtype)
+        noise = safe_sqrt(variance) * jax.random.normal(key, shape, variance.dtype)
+        return LINKS[self._domain].inverse(mean + noise)
 
-    def host_distribution(self, data: Observation, shift: np.ndarray) -> HostMixture:
+    def matched_to(self, units: Units) -> Self:
+        return super().matched_to(units)._replace(_domain=units.data.domain)
+
+    def pivot(self, link: Link) -> Array:
+        return self.given["mean"]
+
+    def host_distribution(
+        self, data: Observation, shift: np.ndarray, scale: np.ndarray
+    ) -> HostMixture:
         mean, variance = (
             np.asarray(self.given[name], float)[None] for name in ("mean", "variance")
         )
-        return HostMixture(shift, mean, np.sqrt(variance), np.ones(1))
+        return HostMixture(shift + (1 - scale) * mean, mean, np.sqrt(variance), np.ones(1), scale)
 
     def design(self) -> Design:
         return Design(self.mean, self.coef)
 
     def likelihood(self, units: Units) -> Likelihood:
-        data = _normal(units)
+        data, shrunk = _standardised(units)
         scale = working_scale(data, self.variance, units.weighting)
         variance = working_variance(data, scale)
         floor = lax.stop_gradient(jnp.min(variance))
         floor = jnp.where(floor < jnp.inf, floor, 1)
         weighting = Weighting(variance < jnp.inf, units.weights)
-        weights = lax.stop_gradient(weighting.repeated(floor / variance))
+        weights = lax.stop_gradient(weighting.repeated(shrunk(shrunk(floor / variance))))
         design = Design.of(units, self.mean, self.coef, weights)
         y = jnp.where(variance < jnp.inf, data.y - design.known(units), 0)
 
@@ -101,9 +119,9 @@ class NormalPrior(ConjugatePrior, stored_as="NormalPrior"):
         level *= self.mean is None
         return NormalLikelihood.of(
             NormalModel(design, level, scale),
-            y=jnp.where(variance < jnp.inf, (y - level) / scale, 0),
+            y=jnp.where(variance < jnp.inf, shrunk(y - level) / scale, 0),
             variance=variance,
-            columns=design.columns(units),
+            columns=shrunk(design.columns(units)),
             weighting=weighting,
             count=units.count,
             floor=floor,
@@ -113,9 +131,12 @@ class NormalPrior(ConjugatePrior, stored_as="NormalPrior"):
 register(Normal, NormalPrior, ConjugateLearner())
 
 
-def _normal(units: Units) -> Normal:
+def _standardised(units: Units) -> tuple[Normal, Callable[[Any], Any]]:
+    """The data with each se divided by the unit's scale, and the function that so divides."""
     assert isinstance(units.data, Normal)
-    return units.data
+    if (scale := stretch(units)) is None:
+        return units.data, lambda x: x
+    return units.data._replace(se=units.data.se / scale), lambda x: x / scale
 
 
 class NormalModel(WorkingModel, stored_as="normal regression"):
@@ -126,7 +147,7 @@ class NormalModel(WorkingModel, stored_as="normal regression"):
         return self.design.known(units) + (self.origin + self.scale * fitted)
 
     def posteriors(self, units: Units, peak: Node) -> Posteriors:
-        data, centre = _normal(units), self.centre(units, peak)
+        (data, shrunk), centre = _standardised(units), self.centre(units, peak)
         variance = working_variance(data, self.scale)
         y = jnp.where(variance < jnp.inf, data.y, centre)
         on_prior, on_data = shares(variance, peak.spread)
@@ -134,20 +155,23 @@ class NormalModel(WorkingModel, stored_as="normal regression"):
         finest = finest_se(self.scale)
         return NormalPosteriors(
             variance=variance,
-            y=(y - anchor) / self.scale,
-            centre=(centre - anchor) / self.scale,
-            columns=self.design.columns(units),
+            y=shrunk(y - anchor) / self.scale,
+            centre=shrunk(centre - anchor) / self.scale,
+            columns=shrunk(self.design.columns(units)),
             peak_coef=peak.coef,
             anchor=anchor,
             # An se that was raised to the finest one gets its true size back here.
-            unit=self.scale * jnp.where(data.observed & (data.se < finest), data.se / finest, 1),
+            unit=self.scale
+            / shrunk(1)
+            * jnp.where(data.observed & (data.se < finest), data.se / finest, 1),
         )
 
     def log_marginal(self, units: Units, node: Node) -> Array:
-        data = _normal(units)
+        data, shrunk = _standardised(units)
         unit = lax.stop_gradient(jnp.maximum(data.se, self.scale * jnp.sqrt(node.spread)))
         ratio = self.scale / unit
         sd = unit * jnp.sqrt((data.se / unit) ** 2 + node.spread * ratio * ratio)
+        sd /= shrunk(1)
         z = (data.y - self.centre(units, node)) / sd
         return -0.5 * z * z - jnp.log(sd) - HALF_LOG_TWO_PI
 

@@ -12,7 +12,7 @@ from jax import Array, lax
 from jaxeb.core.pytree import Pytree
 from jaxeb.distributions.base import Component
 from jaxeb.families.quadrature.panels import POINTS_PER_PANEL, Panels
-from jaxeb.model.predictor import centres
+from jaxeb.model.predictor import centres, stretch
 from jaxeb.model.prior import Prior
 from jaxeb.model.units import Units
 from jaxeb.numerics.landmarks import contours, mode
@@ -35,10 +35,13 @@ class Joint(Pytree):
     data: Observation
     prior: Prior
     shift: Array
+    scale: Array | None
 
     def log_prior(self, z: Array) -> Array:
         """The log prior density of each unit."""
-        return self.prior.log_density_at(z, self.shift, self.data.link)
+        if self.scale is None:
+            return self.prior.log_density_at(z, self.shift, self.data.link)
+        return self.prior.log_density_stretched(z, self.shift, self.scale, self.data.link)
 
     def log(self, z: Array) -> Array:
         """The log joint density. Where a user's density is undefined it counts as 0."""
@@ -76,9 +79,11 @@ class Integrator(Pytree):
         return type(self)(units, peaks, self.marks[:, chosen], self.start)
 
     def joint(self, prior: Prior) -> Joint:
-        """The density under `prior`, moved by the covariates and the offset."""
+        """The density under `prior`, moved and stretched for each unit."""
         # Units that share one prior share the search for its peak and its contours.
-        return Joint(self.units.data, prior, centres(self.units, coef=prior.given.get("coef")))
+        shift, scale = centres(self.units, coef=prior.coef), stretch(self.units, prior.scale_coef)
+        shift = shift if scale is None else jnp.broadcast_to(shift, scale.shape)
+        return Joint(self.units.data, prior, shift, scale)
 
     def centre(self, prior: Prior) -> Array:
         """The peak of each unit's prior, on the link's scale."""

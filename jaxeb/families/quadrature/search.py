@@ -76,7 +76,7 @@ def _start(objective: QuadratureObjective, scatter: Array) -> Array:
     }
     domains = _domains(coordinates.prior)
     table = jnp.array([choices[domain] for domain in domains], level.dtype).reshape(-1, 6)
-    slopes = jnp.zeros(0 if coordinates.centre is None else len(coordinates.centre), level.dtype)
+    slopes = jnp.zeros(coordinates.size - len(domains), level.dtype)
 
     def attempt(state: tuple[Array, Array, Array, Array]) -> tuple[Array, Array, Array, Array]:
         n, _, best, highest = state

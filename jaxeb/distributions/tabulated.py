@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxeb.core.pytree import static
-from jaxeb.distributions.base import Distribution
+from jaxeb.distributions.base import Component
 from jaxeb.distributions.links import Link
 from jaxeb.distributions.mixture import draw_index, solve_quantile
 from jaxeb.numerics.special import normal_tail_and_density, safe_sqrt
@@ -13,7 +13,7 @@ from jaxeb.numerics.special import normal_tail_and_density, safe_sqrt
 _FAR = 1e4  # standard deviations beyond which any tail is 0
 
 
-class Tabulated(Distribution):
+class Tabulated(Component):
     """Each unit's mixture of point masses and of components that are near normal on a link scale.
 
     Attributes:
@@ -51,6 +51,19 @@ class Tabulated(Distribution):
         tail, density = normal_tail_and_density(side * z)
         terms = (tail, density * stretch, -(density * stretch * z) * stretch)
         return tuple(self._sum(term, ~self._is_atom) for term in terms)  # type: ignore[return-value]
+
+    def moments(self) -> tuple[Array, Array]:
+        """On the link's scale, in units."""
+        mean = jnp.sum(self.weights * self.means, axis=0) / self.unit
+        squares = (self.means / self.unit - mean) ** 2 + self.variances
+        return mean, jnp.sum(self.weights * squares, axis=0)
+
+    def mean_and_sd(self) -> tuple[Array, Array]:
+        mean, variance = self.moments()
+        return mean, safe_sqrt(variance)
+
+    def tail_and_density(self, x: Array, side: Array | int) -> tuple[Array, Array, Array]:
+        return self._smooth(x, side)
 
     def _tails(self, x: Array, side: Array | int) -> tuple[Array, Array]:
         """The probability beyond x, without and with the point masses at x."""

@@ -1,0 +1,69 @@
+"""A quick regression under a normal prior, in which outliers count little."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxeb.distributions.links import IDENTITY, damping
+from jaxeb.families.mixture.components import Components
+from jaxeb.families.mixture.pilot import typical_se
+from jaxeb.model.predictor import centres, stretch
+from jaxeb.model.units import Units
+from jaxeb.numerics.linalg import diagonal, inverse_cholesky, matmul, solve, weighted_gram
+from jaxeb.observations.normal import Normal
+
+_STEPS = 10
+_FARTHEST = 4.0  # a residual's square, past which it counts for less
+
+
+class RoughFit(NamedTuple):
+    """The intercept on the link's scale, its sd, and the other coefficients."""
+
+    centre: Array
+    sd: Array
+    coef: Array
+
+
+def rough_fit(units: Units, columns: Array | None = None) -> RoughFit:
+    """A fixed number of scoring steps, for cleaned units and standardised `columns`."""
+    data, weighting = units.data, units.weighting
+    (estimate, se), used = data.normal_approximation(), weighting.used
+    unit, known, scale = typical_se(se, weighting), centres(units), stretch(units)
+    ones = jnp.ones((1, *data.shape), data.dtype)
+    columns = ones if columns is None else jnp.concatenate([ones, columns])
+    is_linear, growth = data.link is IDENTITY, 1.0 if scale is None else scale**2
+    if is_linear:
+        units = units._replace(data=Normal(estimate, se=se, where=used))
+
+    def regress(weights: Array, weighted: Array) -> tuple[Array, Array]:
+        summed = lambda terms: weighting.repeated(jnp.where(used, terms, 0))
+        gram = weighted_gram(columns, summed(weights), used)
+        root = inverse_cholesky(gram + jnp.diag(1e-5 * diagonal(gram) + 1e-20))
+        return solve(root, matmul(columns, summed(weighted))), root
+
+    def improve(state: tuple[Array, Array], _: None) -> tuple[tuple[Array, Array], Array]:
+        coef, variance = state
+        moved = units._replace(offset=known + unit * matmul(columns.T, coef), explained=None)
+        origin = data.link.inverse(jnp.zeros(1, data.dtype))
+        table = Components(origin, variance[None], unit).table(moved)
+        slopes, bends = table.slope[0], jnp.maximum(table.bend[0], 1e-30)  # type: ignore[index]
+        # A rare event is no outlier, so a count is judged by its estimated effect.
+        squares = slopes**2 * (1 / bends if is_linear else variance * growth)
+        shares = _FARTHEST / jnp.maximum(squares, _FARTHEST)
+        step, root = regress(shares * bends, shares * slopes)
+        if not is_linear:
+            step *= damping(unit * jnp.max(jnp.abs(matmul(columns.T, step))))
+        excess = growth * (shares * slopes**2 - bends)
+        information = weighting.total((growth * bends) ** 2 + excess**2 / 4) + 1e-30
+        wanted = variance + weighting.total(excess) / information
+        variance = jnp.clip(wanted, jnp.maximum(variance / 16, 0.05), 4 * variance)
+        return (coef + step, variance), jnp.linalg.norm(root[:, 0])
+
+    gaps = jnp.clip(jnp.where(used, estimate - known, 0) / unit, -1e8, 1e8)
+    weights = 1 / (1 + jnp.minimum(se / unit, 1e8) ** 2)
+    coef, _ = regress(weights, weights * gaps)
+    sizes = weighting.total(weights * jnp.abs(gaps - matmul(columns.T, coef)))
+    variance = (sizes / (weighting.total(weights) + 1e-20)) ** 2 + 0.05
+    (coef, _), sds = lax.scan(improve, (coef, variance), length=_STEPS)
+    return RoughFit(unit * coef[0], unit * jnp.minimum(sds[-1], 1e6), unit * coef[1:])
