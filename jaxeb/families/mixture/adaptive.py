@@ -12,7 +12,7 @@ from jaxeb.core.checks import Check
 from jaxeb.core.pytree import static
 from jaxeb.distributions.links import IDENTITY, LINKS
 from jaxeb.families.mixture import grids
-from jaxeb.families.mixture.components import Components
+from jaxeb.families.mixture.components import WIDEST_ON_LINK, Components
 from jaxeb.families.mixture.free_weights import FreeWeights, declared_weights
 from jaxeb.families.mixture.learner import MixtureLearner
 from jaxeb.families.mixture.pilot import PilotEstimates
@@ -25,8 +25,9 @@ from jaxeb.observations.base import Observation
 
 # The point mass at 0, the normals around the centre, and the narrow normals along the data.
 _SIZES = (1, 14, 30)
-_PSEUDO_UNITS = (0.05, 3.0, 1.0)
-_WIDEST_ON_LINK = 2.0  # a wider normal would give an unseen rate a huge mean
+_PSEUDO_UNITS = (0.3, 2.2, 0.6)
+_HIDDEN = 0.4
+_NEAR = 2.5
 
 
 class AdaptivePrior(FreeWeights, stored_as="AdaptivePrior"):
@@ -100,7 +101,9 @@ class AdaptivePrior(FreeWeights, stored_as="AdaptivePrior"):
             return self
         assert pilot.centre is not None
         data, values = units.data, grids.ordered(pilot)
-        support, spacing = grids.support_grid(units, pilot, values, _SIZES[2])
+        detail = pilot.resolved_se if data.link is IDENTITY else jnp.minimum(pilot.resolved_se, 0.4)
+        fine = pilot._replace(resolved_se=detail)
+        support, spacing = grids.support_grid(units, fine, values, _SIZES[2])
         has_null = jnp.zeros_like(pilot.count)
         if data.link is IDENTITY:
             # Far from every unit, a point mass would only spoil the prediction of a new one.
@@ -108,7 +111,7 @@ class AdaptivePrior(FreeWeights, stored_as="AdaptivePrior"):
             gaps = jnp.abs(estimate - (0 if units.offset is None else units.offset))
             near = pilot.used & (gaps < 2 * jnp.minimum(se, 2 * pilot.typical_se))
             has_null += near.any().astype(has_null.dtype)
-        widest = None if data.link is IDENTITY else _WIDEST_ON_LINK
+        widest = None if data.link is IDENTITY else WIDEST_ON_LINK
         return self._replace(
             mean=data.link.inverse(pilot.centre) if self.mean is None else self.mean,
             scales=grids.scale_grid(pilot, pilot.centre, _SIZES[1], widest),
@@ -153,7 +156,16 @@ class AdaptivePrior(FreeWeights, stored_as="AdaptivePrior"):
         """Components that the data can't tell from a point mass at `point` count as one."""
         if self._domain != "real":
             return super().wrong_signs(posteriors, point)
-        error = (self.given.get("_mean_sd", 0) / posteriors.components.unit) ** 2
+        components, units, weights = posteriors.components, posteriors.units, posteriors.weights
+        error = (self.given.get("_mean_sd", 0) / components.unit) ** 2
+        # Zeros hide among small effects, so some of those count as zeros.
+        at_null = ~units.data.observed | (point == (0 if units.offset is None else units.offset))
+        share = _HIDDEN * self.given["_count"] ** -0.15 * self.given["_has_null"] * at_null.all()
+        near = (components.points / components.unit) ** 2 < _NEAR
+        moved = (
+            share * weights * components.with_outliers(near & (components.variances < _NEAR), False)
+        )
+        posteriors = posteriors._replace(weights=(weights - moved).at[0].add(jnp.sum(moved)))
 
         def is_null(gaps: Array, variances: Array, noise: Array) -> Array:
             return gaps**2 + variances <= jnp.minimum(noise, 1) / 2 + 4 * error

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxeb.core.pytree import Pytree
+from jaxeb.distributions.links import IDENTITY
 from jaxeb.families.mixture.outliers import OutlierTail
 from jaxeb.families.normal.table import (
     IMPOSSIBLE,
@@ -22,6 +23,9 @@ from jaxeb.numerics.linalg import matmul
 from jaxeb.numerics.special import safe_sqrt
 from jaxeb.observations.base import Observation
 from jaxeb.runtime.loops import select
+
+WIDEST_ON_LINK = 2.0
+"""A larger sd on a log scale would give a rate with few data a huge mean."""
 
 
 class Placed(NamedTuple):
@@ -96,8 +100,15 @@ class Components(Pytree):
         moving = inside & (self._column(self.unpinned, 0) > 0)
         levers, moved, scale = centres - self.pivot, shift(units), stretch(units)
         if scale is not None:
-            moved = (scale - 1) * levers + (0 if moved is None else moved)
-            levers, variances = scale * levers, variances * scale**2
+            stretched, own = scale * levers, variances
+            variances = own * scale**2
+            if link is not IDENTITY:
+                reach = jnp.maximum(jnp.abs(levers), 5 * WIDEST_ON_LINK)
+                stretched = jnp.clip(stretched, -reach, reach)
+                variances = jnp.minimum(
+                    variances, jnp.maximum(own, (WIDEST_ON_LINK / self.unit) ** 2)
+                )
+            moved, levers = stretched - levers + (0 if moved is None else moved), stretched
         if moved is not None:
             centres += jnp.where(
                 moving, moved, inside * (0 if units.offset is None else units.offset)

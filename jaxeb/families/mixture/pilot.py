@@ -42,6 +42,9 @@ class PilotEstimates(Pytree):
         estimate, used, count = estimate - centres(units), weighting.used, units.count
         if units.centre_variance is not None:
             se = jnp.sqrt(se**2 + units.centre_variance)
+        if centre is not None and units.data.link is not IDENTITY:
+            # An event or two on little exposure is no reason to extend the grid.
+            estimate -= jnp.clip(estimate - centre, -1.5 * se, 1.5 * se)
         if centre is not None and (scale := stretch(units)) is not None:
             estimate, se = centre + (estimate - centre) / scale, se / scale
         typical, estimate = typical_se(se, weighting), jnp.where(used, estimate, 0)

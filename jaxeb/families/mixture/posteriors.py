@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxeb.distributions.base import Distribution
-from jaxeb.distributions.links import IDENTITY
+from jaxeb.distributions.links import IDENTITY, LOGIT
 from jaxeb.distributions.tabulated import Tabulated
 from jaxeb.families.mixture.components import Components, combine
 from jaxeb.families.mixture.prior import MixturePrior
@@ -74,12 +74,19 @@ class MixturePosteriors(Distribution):
 
     def _with_errors(self, block: Units, term_errors: Any) -> tuple[Array, Table]:
         """The posterior weights, and a table that counts the errors in the prior."""
-        table = self.table(block)
+        table, extra = self.table(block), list[Array]()
         if self.centre_error is not None and table.variances is not None:
-            table = table.widened(table.on_prior**2 * self.centre_error)
+            extra.append(table.on_prior**2 * self.centre_error)
         if term_errors is not None:
             levers = self._levers(block, table)
-            table = table.widened(sum(x**2 * v for x, v in zip(levers, term_errors, strict=True)))
+            extra += [x**2 * variance for x, variance in zip(levers, term_errors, strict=True)]
+            # A scale that may be larger counts for more than one that may be smaller.
+            grown, kept = jnp.expm1(2 * term_errors[1]), jnp.minimum(table.on_prior, 1)
+            extra.append(table.variances * kept * grown / (1 + (1 - kept) * grown))
+        if extra:
+            total, unit = sum(extra[1:], extra[0]), self.components.unit
+            is_linear = block.data.link is IDENTITY
+            table = table.widened(total if is_linear else jnp.minimum(total, 1 / unit / unit))
         return combine(self.weights, table.log_likelihood)[0], table
 
     def _map(self, function: Callable[..., Any], *per_unit: Array) -> Any:
@@ -119,15 +126,22 @@ class MixturePosteriors(Distribution):
 
         def moments(shares: Array, table: Table) -> tuple[Array, Array]:
             if table.scores is not None and table.masses is not None:
-                theta, shares = table.thetas(data.link, unit), shares * table.masses
+                theta, shares = table.narrowed().thetas(data.link, unit), shares * table.masses
             elif table.variances is None:
                 theta = table.points
             else:
                 return _moments(shares, table.means, unit, table.variances)
-            if not data.is_scale:
-                return _moments(shares, theta, unit if data.link is IDENTITY else None)
-            mean, sd = _moments(shares, 1 / jnp.where(theta > 0, theta, jnp.inf), None)
-            return 1 / mean, sd / mean / mean
+            if data.is_scale:
+                theta = 1 / jnp.where(theta > 0, theta, jnp.inf)
+            mean, sd = _moments(shares, theta, unit if data.link is IDENTITY else None)
+            if table.added is not None:
+                # The prior's errors widen a posterior, but on a curved link they must not move it.
+                slopes = theta * (1 - theta) if data.link is LOGIT else theta
+                size = unit if data.link is IDENTITY else jnp.where(mean > 0, mean, 1)
+                slopes = 1 if data.link is IDENTITY else jnp.minimum(unit * slopes / size, 1e15)
+                added = jnp.sum(shares * slopes**2 * table.added, axis=(0, 1))
+                sd = size * safe_sqrt((sd / size) ** 2 + added)
+            return (1 / mean, sd / mean / mean) if data.is_scale else (mean, sd)
 
         return self._map(moments)
 

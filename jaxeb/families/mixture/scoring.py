@@ -25,16 +25,16 @@ from jaxeb.runtime.loops import batch_max, select, zeros_like_result
 
 _MOST_ROUNDS = 12
 _CLOSE = 0.02  # the squared length, in standard errors, of a step that is not worth taking
-_EVIDENCE = 7.0  # the chi-square on 2 degrees of freedom at which a trend is believed
+_EVIDENCE = 7.5  # the chi-square on 2 degrees of freedom at which a trend is believed
 
 
-def unit_scores(posteriors: MixturePosteriors) -> tuple[Array, Array, Array]:
-    """Each unit's log likelihood: its slope and bend in the shift, and its slope in the log scale."""
+def unit_scores(posteriors: MixturePosteriors) -> tuple[Array, Array, Array, Array]:
+    """Each unit's scores for its shift and its log scale, and then their rough variances."""
     components = posteriors.components
     if not has_closed_form(posteriors.units.data):  # quadrature finds no slope at a point mass
         components = components._replace(variances=components.variances + 0.002)  # type: ignore[operator]
 
-    def each(block: Units) -> tuple[Array, Array, Array]:
+    def each(block: Units) -> tuple[Array, Array, Array, Array]:
         table, placed = components.table(block, posteriors.weights), components.placed(block)
         shares = combine(posteriors.weights, table.log_likelihood)[0]
         slopes, bends = (
@@ -42,8 +42,12 @@ def unit_scores(posteriors: MixturePosteriors) -> tuple[Array, Array, Array]:
         )
         average = lambda values: jnp.sum(shares * values, axis=0)
         slope = average(slopes)
-        growth = slopes * placed.levers + placed.own_variances * (slopes**2 - bends)
-        return slope, average(bends - (slopes - slope) ** 2), average(growth)
+        growth = average(slopes * placed.levers + placed.own_variances * (slopes**2 - bends))
+        bend, variance = jnp.maximum(average(bends - (slopes - slope) ** 2), 0), growth**2
+        if block.data.link is not IDENTITY:
+            # A count of 0 has a small score, but the next event would have a large one.
+            variance += bend * average(placed.own_variances * components.unit) ** 2
+        return slope, growth, bend, variance
 
     return map_blocks(each, posteriors.units, posteriors.rows)
 
@@ -127,32 +131,38 @@ def learn_terms(
         moved = columns.regression(last.values, *no_errors).moved(units)
         learned = learn_shape(prior, moved)
         unit = learned.coordinates.unit
-        slope, bend, growth = unit_scores(learned.at_peak(moved))
+        slope, growth, bend, variance = unit_scores(learned.at_peak(moved))
         scores = jnp.where(for_scale[:, None], growth, slope)
         # Half from the scores' products, and half from what steadies them when units are few.
-        steady = summed(jnp.where(for_scale[:, None], growth**2, jnp.maximum(bend, 0)))
+        steady = summed(jnp.where(for_scale[:, None], variance, bend))
         information = inner_products(summed(rows * scores), rows * scores)
         information += (for_scale == for_scale[:, None]) * inner_products(rows * steady, rows)
-        # A standard normal prior keeps the scale's slopes within reason.
-        belief = (for_scale & columns.is_slope).astype(dtype)
+        # A normal prior keeps the scale's slopes within reason. Counts say less, and need more.
+        belief = (for_scale & columns.is_slope).astype(dtype) * (
+            1 if units.data.link is IDENTITY else 6
+        )
         ridge = belief + 1e-5 * diagonal(information) + 1e-20
         root = inverse_cholesky(information / 2 + jnp.diag(ridge))
         gradient = jnp.sum(summed(rows * scores), axis=1) - belief * last.values
         whitened, free, doubt = matmul(root, gradient), last.free, last.doubt
+        evidence = jnp.zeros((), dtype)
         if columns.is_judged.any():
-            seen = is_first & (jnp.sum(whitened[-2:] ** 2) > _EVIDENCE)
+            evidence = jnp.sum(whitened[-2:] ** 2) - _EVIDENCE * units.count / (units.count + 5)
+            seen = is_first & (evidence > 0)
             tied, own_doubt = _ties(moved, rows[-2] * columns.sizes[0][-1], seen)
             free, doubt = free | seen & ~tied, jnp.where(seen, own_doubt, doubt)
         in_user_units = jnp.where(for_scale, 1, unit) * columns.is_slope
-        whitened, root = (
-            jnp.where(free, whitened, 0),
-            jnp.where(free[:, None], root, 0) * in_user_units,
-        )
+        root *= in_user_units
+        # A trend that is left out for want of evidence may still be as large as it seemed.
+        chance = jnp.where(evidence < 0, jax.nn.sigmoid(evidence / 2), 0)
+        ignored = safe_sqrt(chance) * matmul(root.T, jnp.where(free, 0, whitened))
+        whitened = jnp.where(free, whitened, 0)
         step = matmul(root.T, whitened)
+        root *= jnp.where(free, 1, safe_sqrt(chance))[:, None]
         on_link = for_scale | (units.data.link is not IDENTITY)
         step *= damping(jnp.max(jnp.where(on_link, jnp.abs(step), 0)))
         # A trend that a tie might explain may be wrong by as much as it is large.
-        root = jnp.vstack([root, jnp.sqrt(2 * doubt) * last.values * columns.is_judged])
+        root = jnp.vstack([root, ignored + jnp.sqrt(2 * doubt) * last.values * columns.is_judged])
         means = jnp.sum(rows * steady, axis=1) / (jnp.sum(steady, axis=1) + 1e-20)
         has_constant = np.where(for_scale, *(not x for x in prior.fixed_parts()[::-1]))
         regression = columns.regression(last.values, root, means * has_constant.astype(dtype))

@@ -47,7 +47,12 @@ def tie_evidence(
     heights = lax.map(height, stories)
     log_odds = heights[-1] - count / 2 * jnp.log(left + 1e-6) - jnp.max(heights[:-1])
     margin = 3 + count / 100
-    is_tie = (log_odds > margin) | _follows_size(estimate, log_se, weighting)
+    # No θ makes the noisiest units agree better than their own standard errors allow.
+    noisy = weighting.only(x > 0.4)
+    squares = (y - _fitted(jnp.stack([1 + 0 * x, x]), y, se**-2, noisy)) ** 2 / se**2
+    df = jnp.maximum(noisy.count(y.dtype) - 2, 1)
+    cramped = jnp.cbrt(noisy.total(squares) / df) < 1 - 2 / (9 * df) - 2.3 * jnp.sqrt(2 / (9 * df))
+    is_tie = (log_odds > margin) | cramped & (df > 1) | _follows_size(estimate, log_se, weighting)
     return is_tie, (log_odds > -margin).astype(y.dtype)
 
 

@@ -42,6 +42,7 @@ class Table(NamedTuple):
         on_prior: How far the posterior mean moves with the component's centre.
         scores: The quadrature's nodes in posterior sds, along a first axis, if there is one.
         masses: The posterior's weights on those nodes, or on the parts.
+        added: How much of `variances` was added by `widened`, if there is a quadrature.
     """
 
     log_likelihood: Array
@@ -54,6 +55,7 @@ class Table(NamedTuple):
     on_prior: Array | float = 1.0
     scores: Array | None = None
     masses: Array | None = None
+    added: Array | None = None
 
     @property
     def has_parts(self) -> bool:
@@ -67,7 +69,15 @@ class Table(NamedTuple):
         if self.skews is None:
             return self._replace(variances=variances)
         kept = self.variances / jnp.where(variances > 0, variances, 1)
-        return self._replace(variances=variances, skews=self.skews * kept * safe_sqrt(kept))
+        return self._replace(
+            variances=variances, skews=self.skews * kept * safe_sqrt(kept), added=extra
+        )
+
+    def narrowed(self) -> Self:
+        """With the variances that it had before it was `widened`."""
+        if self.added is None:
+            return self
+        return self._replace(variances=jnp.maximum(self.variances - self.added, 0))
 
     def flattened(self, weights: Array) -> tuple[Array, Self]:
         """The rows' posterior weights and the table, with a row for each part of a component."""
