@@ -54,8 +54,9 @@ def discoveries(fit: Fit, /, *, level: ArrayLike = 0.05, threshold: ArrayLike = 
     _require_fit(fit)
     level = fit._cast(probability("level", level))
     threshold = checked_threshold(fit, threshold)
-    fit, threshold, level = lax.stop_gradient((fit, threshold, level))
-    return fit._each(signs_of, threshold, shared=(level,))
+    if is_traced(fit, threshold, level):
+        fit, threshold, level = lax.stop_gradient((fit, threshold, level))
+    return fit._per_unit(signs_of, threshold, shared=(level,))
 
 
 @functools.singledispatch
@@ -163,6 +164,7 @@ def checked_threshold(fit: Fit, threshold: ArrayLike) -> Array:
     if isinstance(threshold, int | float) and not link.lowest < threshold < link.highest:
         # Known even under `jit`, where the default would otherwise pass unnoticed.
         raise ValueError(f"`threshold` is {threshold:g}: {crossable_message(fit.data)}")
-    threshold = fit.data.per_unit("threshold", threshold)
-    require(threshold_checks, fit.data, threshold)
-    return threshold
+    per_theta = fit.data.per_unit("threshold", threshold)
+    if not isinstance(threshold, int | float):
+        require(threshold_checks, fit.data, per_theta)
+    return per_theta

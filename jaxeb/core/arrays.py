@@ -1,5 +1,6 @@
 """Turning what users hold into arrays of one float type and the right shape."""
 
+import math
 from typing import Any, TypeAlias
 
 import jax
@@ -10,13 +11,9 @@ from jax.sharding import NamedSharding, PartitionSpec
 from numpy.typing import ArrayLike as NumpyLike
 
 from jaxeb.core.frames import to_numpy
-from jaxeb.runtime.arrays import Shape, aligned_empty, is_traced
+from jaxeb.runtime.arrays import Shape, aligned_empty, is_traced, rearranged
 
 ArrayLike: TypeAlias = NumpyLike | Array
-
-# Compiled functions are dispatched far sooner than plain ones.
-_broadcast_to = jax.jit(jnp.broadcast_to, static_argnums=1)
-_placed = jax.jit(lambda array: array)
 
 
 def float_type(*values: Any) -> np.dtype:
@@ -42,8 +39,7 @@ def as_float(name: str, value: Any, dtype: np.dtype) -> Array:
     array = aligned_empty(given.shape, dtype)
     with np.errstate(over="ignore"):  # what overflows is reported by the value checks
         array[...] = given
-    # `device_put` spares a second copy, but costs 20 µs however small the array.
-    return jax.device_put(array) if array.size > 2**16 else _placed(array)
+    return jax.device_put(array)
 
 
 def shape_of(name: str, value: Any) -> Shape:
@@ -68,7 +64,7 @@ def broadcast(name: str, value: Array, shape: Shape, remedy: str = "", beside: A
         split = NamedSharding(sharding.mesh, PartitionSpec(*tuple(sharding.spec)[: len(shape)]))
         return jax.jit(jnp.broadcast_to, static_argnums=1, out_shardings=split)(value, shape)
     if fits:
-        return _broadcast_to(value, shape)
+        return rearranged(lambda xp, x: xp.broadcast_to(x, shape), value, size=math.prod(shape))
     remedy = remedy or _likely_remedy(name, value.shape, shape)
     raise ValueError(
         f"`{name}` has shape {value.shape}, which does not broadcast to {shape}. {remedy}"

@@ -11,7 +11,8 @@ from jax import Array
 from jax.core import Tracer
 
 from jaxeb.core.pytree import Pytree, static
-from jaxeb.runtime.arrays import is_traced
+from jaxeb.runtime import programs
+from jaxeb.runtime.arrays import is_plain, is_traced
 from jaxeb.runtime.promotion import promoting
 from jaxeb.runtime.sharding import gathered
 
@@ -51,7 +52,8 @@ def require(checks: Callable[..., Iterable[Check]], *arguments: Any) -> None:
     leaves = jax.tree.leaves(arguments)
     if not leaves or is_traced(leaves):
         return
-    ok = _passes(checks, *arguments)
+    run = programs.run if is_plain(leaves) else _compiled
+    ok = run(_passes, (checks,), *arguments)
     if isinstance(ok, Tracer) or np.asarray(ok):  # NumPy reads it sooner than `bool` does
         return
     for check in checks(*arguments):
@@ -59,7 +61,11 @@ def require(checks: Callable[..., Iterable[Check]], *arguments: Any) -> None:
             raise ValueError(_describe(check))
 
 
-@partial(jax.jit, static_argnums=0)
+@partial(jax.jit, static_argnums=(0, 1))
+def _compiled(function: Callable[..., Array], fixed: Any, *arguments: Any) -> Array:
+    return function(*fixed, *arguments)
+
+
 def _passes(checks: Callable[..., Iterable[Check]], *arguments: Any) -> Array:
     return passes(checks(*arguments))
 

@@ -24,7 +24,7 @@ from jaxeb.model.prior import Prior, all_checks, batched_checks
 from jaxeb.model.terms import COEFFICIENTS
 from jaxeb.model.units import Units
 from jaxeb.observations.base import Observation
-from jaxeb.runtime.arrays import is_traced
+from jaxeb.runtime.arrays import cut_on_host, is_traced
 from jaxeb.runtime.batching import over_datasets
 from jaxeb.runtime.sharding import gathered
 
@@ -132,10 +132,12 @@ def fit_quietly(
 
     `lone` flags the datasets that are one unit and padding. Nothing is estimated from those.
     """
-    own = (units, prior, lone if prior.estimates_anything(units) else None)
-    mean, sd, status, filled, learned = over_datasets(
+    padded = None if is_traced(prior, hyperprior) else units.padded_to_share()
+    own = (padded or units, prior, lone if prior.estimates_anything(units) else None)
+    *moments, status, filled, learned = over_datasets(
         _fit_one, units.data.shape[:-1], *own, shared=(hyperprior,), fixed=(method, optimizer)
     )
+    mean, sd = cut_on_host(moments, units.data.shape[0]) if padded else moments
     filled = filled._replace(_columns=units.columns or prior._columns)
     return Fit(mean, sd, status, filled, method, learned, units)
 

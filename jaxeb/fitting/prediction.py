@@ -3,7 +3,7 @@
 from typing import Any
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 
 from jaxeb.core.arrays import ArrayLike, shape_of
 from jaxeb.core.frames import as_row, column_names, require_same_columns
@@ -96,6 +96,6 @@ def _count(arguments: dict[str, Any]) -> int:
 def _unseen(like: Observation, count: int) -> Observation:
     axis = len(like.shape) - 1
     ones = jax.tree.map(
-        lambda x: jnp.ones((*x.shape[:axis], count, *x.shape[axis + 1 :]), x.dtype), like
+        lambda x: np.ones((*x.shape[:axis], count, *x.shape[axis + 1 :]), x.dtype), like
     )
-    return ones.only(jnp.zeros(ones.shape, bool))
+    return jax.device_put(ones._replace(_mask=np.zeros(ones.shape, like.dtype)))

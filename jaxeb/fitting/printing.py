@@ -43,13 +43,12 @@ def describe(fit: FitState, table: Callable[[Any], dict[str, np.ndarray]]) -> st
         f"{name} {as_text(value)}" for name, value in fit.prior.given.items() if name[0] != "_"
     )
     shown = max(_ROWS // fit.mean[0].size, 1)  # a vector takes a row per coordinate
-    head = fit._replace(
-        **{
-            name: jax.tree.map(lambda x: x[:shown], getattr(fit, name))
-            for name in ("mean", "sd", "_units")
-        }
-    )
-    lines += [f"prior: {fields}", *_misfit(fit), *_table(table(head))]
+    head = fit
+    if k > 4096:  # a shorter dataset's whole table is quick, and its code is shared
+        cut = lambda name: jax.tree.map(lambda x: x[:shown], getattr(fit, name))
+        head = fit._replace(**{name: cut(name) for name in ("mean", "sd", "_units")})
+    columns = {name: column[:shown] for name, column in table(head).items()}
+    lines += [f"prior: {fields}", *_misfit(fit), *_table(columns)]
     if k > shown:
         lines.append(f"... and {k - shown:,} more; see table()")
     return "\n".join(lines)

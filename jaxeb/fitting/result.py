@@ -19,7 +19,7 @@ from jaxeb.model.clusters import cluster_table
 from jaxeb.model.learner import FittedPrior, Intervals
 from jaxeb.model.units import Units
 from jaxeb.observations.base import Observation
-from jaxeb.runtime.arrays import is_traced
+from jaxeb.runtime.arrays import cut_on_host, is_traced, padded_on_host
 from jaxeb.runtime.batching import over_datasets
 from jaxeb.runtime.sharding import gathered
 
@@ -46,41 +46,46 @@ class Fit(FitState, stored_as="Fit"):
         """For `MultivariateNormal` data, each unit's posterior covariance: `(..., k, d, d)`."""
         if not self.data.event_ndim:
             raise AttributeError("`cov` is for `MultivariateNormal` data. Use `sd`.")
-        return self._each(Dataset.cov)
+        return self._per_unit(Dataset.cov)
 
     @property
     def shrinkage(self) -> Array:
         """Each unit's weight on the prior: 0 keeps the raw estimate, and 1 ignores it."""
-        return self._each(Dataset.shrinkage)
+        return self._per_unit(Dataset.shrinkage)
 
     @property
     def log_marginal(self) -> Array:
         """Per dataset, the log likelihood of the data at `prior`, constants included."""
-        return self._each(Dataset.log_marginal)
+        return self._whole(Dataset.log_marginal)
 
     @property
     def false_sign_rate(self) -> Array:
         """min(P(θ ≤ 0), P(θ ≥ 0)): the chance of being wrong about each unit's sign."""
-        return self._each(Dataset.false_sign_rate)
+        return self._per_unit(Dataset.false_sign_rate)
 
     def interval(self, level: ArrayLike = 0.95) -> tuple[Array, Array]:
         """Each unit's equal-tailed posterior interval, as `(lower, upper)`."""
-        return self._each(Dataset.interval, (self.mean, self.sd), shared=(self._tail(level),))
+        return self._with_limits(level)[1:]
+
+    def _with_limits(self, level: ArrayLike) -> tuple[Array, Array, Array]:
+        return self._per_unit(
+            Dataset.with_limits, (self.mean, self.sd), shared=(self._tail(level),)
+        )
 
     def quantile(self, q: ArrayLike) -> Array:
         """Each unit's posterior quantile at the scalar probability `q`."""
         q = probability("q", q, ends=True)
         upper = q > 0.5
         shared = (self._cast(upper + (1 - 2 * upper) * q), self._cast(2 * upper - 1)[None])
-        return self._each(Dataset.quantiles, (self.mean, self.sd), shared=shared)[0]
+        return self._per_unit(Dataset.quantiles, (self.mean, self.sd), shared=shared)[0]
 
     def cdf(self, x: ArrayLike) -> Array:
         """P(θ ≤ x) for each unit. `x` is a scalar, or broadcasts to the units."""
-        return self._each(Dataset.tail, self._threshold(x), fixed=(-1,))
+        return self._per_unit(Dataset.tail, self._threshold(x), fixed=(-1,))
 
     def sf(self, x: ArrayLike) -> Array:
         """P(θ > x) for each unit, accurate however small it is."""
-        return self._each(Dataset.tail, self._threshold(x), fixed=(1,))
+        return self._per_unit(Dataset.tail, self._threshold(x), fixed=(1,))
 
     def sample(self, key: Array, n: int) -> Array:
         """`n` joint draws of θ, of shape `(n, ..., k)`.
@@ -98,7 +103,7 @@ class Fit(FitState, stored_as="Fit"):
     def hyperparameters(self, level: ArrayLike = 0.95) -> Intervals:
         """A dict from each estimated field of the prior to `(estimate, lower, upper)`."""
         trained = self._replace(_units=self._training or self._units)
-        return trained._each(Dataset.hyperparameters, shared=(self._tail(level),))
+        return trained._whole(Dataset.hyperparameters, shared=(self._tail(level),))
 
     def cluster_effects(self, depth: int = 0, level: ArrayLike = 0.95) -> dict[str, np.ndarray]:
         """Columns `label`, `estimate`, `sd`, `lower` and `upper`, with a row per cluster.
@@ -166,14 +171,20 @@ class Fit(FitState, stored_as="Fit"):
             clusters=clusters,
             weights=weights,
         )
-        require(Units.checks, units)
-        return self._for_units(units)
+        result = self._for_units(units)
+        if not is_traced(result.status) and Status.INVALID_INPUT in np.asarray(
+            gathered(result.status)
+        ):
+            require(Units.checks, units)
+        return result
 
     def _for_units(self, units: Units) -> "Fit":
         training = self._training or self._units
-        mean, sd, status = over_datasets(
-            _predict, self.status.shape, units, self._learned, self.status
+        padded = None if is_traced(self._learned) else units.padded_to_share()
+        *moments, status = over_datasets(
+            _predict, self.status.shape, padded or units, self._learned, self.status
         )
+        mean, sd = cut_on_host(moments, units.data.shape[0]) if padded else moments
         return Fit(mean, sd, status, self.prior, self.method, self._learned, units, training)
 
     def table(self, level: ArrayLike = 0.95) -> dict[str, np.ndarray]:
@@ -181,9 +192,7 @@ class Fit(FitState, stored_as="Fit"):
 
         `raw` is NaN for an unobserved unit.
         """
-        lower, upper = self.interval(level)
-        observed, raw = gathered((self.data.per_theta(self.data.observed), self.data.raw))
-        raw = np.where(observed, raw, np.nan)
+        raw, lower, upper = self._with_limits(level)
         columns = {"raw": raw, "estimate": self.mean, "sd": self.sd, "lower": lower, "upper": upper}
         return {name: np.array(gathered(column)) for name, column in columns.items()}
 
@@ -191,7 +200,7 @@ class Fit(FitState, stored_as="Fit"):
         arrays = all(isinstance(leaf, Array | np.ndarray) for leaf in jax.tree.leaves(self))
         if not arrays or is_traced(self) or not self.data.shape[-1]:
             return f"Fit({type(self.prior).__name__}, method={self.method!r})"
-        return describe(gathered(self), Fit.table)
+        return describe(jax.device_get(gathered(self)), Fit.table)
 
     def _without_data(self) -> "Fit":
         """A copy with no units, which still predicts."""
@@ -219,6 +228,21 @@ class Fit(FitState, stored_as="Fit"):
         return over_datasets(
             _member, self.status.shape, state, own, shared=(shared,), fixed=(member, *fixed)
         )
+
+    def _padded(self, *others: Any) -> "Fit | None":
+        units = None if is_traced(self._learned, others) else self._units.padded_to_share()
+        return units and self._replace(_units=units)
+
+    def _whole(self, member: Callable[..., Any], **options: Any) -> Any:
+        """`_each`, for a member that describes a whole dataset. Sizes share its code."""
+        return (self._padded(options) or self)._each(member, **options)
+
+    def _per_unit(self, member: Callable[..., Any], *own: Any, **options: Any) -> Any:
+        """Likewise, for one whose `own` arguments and results have a value for each unit."""
+        if (padded := self._padded(own, options)) is None:
+            return self._each(member, *own, **options)
+        own = padded_on_host(own, padded.data.shape[0])
+        return cut_on_host(padded._each(member, *own, **options), self.data.shape[0])
 
     def _cast(self, x: Any) -> Any:
         return x.astype(self.data.dtype)

@@ -96,11 +96,13 @@ class Dataset(Pytree):
         found = jax.vmap(lambda side: posterior.quantile(safe, side, near))(sides)
         return self.or_nan(tuple(jnp.where(ok, x, jnp.nan) for x in found))
 
-    def interval(self, near: tuple[Array, Array], tail: Array) -> tuple[Array, Array]:
-        """The equal-tailed limits, which the data may widen: a count of 0 has lower limit 0."""
+    def with_limits(self, near: tuple[Array, Array], tail: Array) -> tuple[Array, Array, Array]:
+        """The raw estimates, and equal-tailed limits. A count of 0 has the lower limit 0."""
+        data = self.units.data
         limits = self.quantiles(near, tail, jnp.array([-1, 1], tail.dtype))
         lower, upper = self._clean.data.widen(*limits)
-        return jnp.where(jnp.isnan(tail), tail, lower), jnp.where(jnp.isnan(tail), tail, upper)
+        raw = lax.stop_gradient(jnp.where(data.per_theta(data.observed), data.raw, jnp.nan))
+        return raw, jnp.where(jnp.isnan(tail), tail, lower), jnp.where(jnp.isnan(tail), tail, upper)
 
     def for_draws(self, key: Array, training: Units | None) -> "Dataset":
         """A copy to call `draws` on. `training` is None if the prior came from these units."""

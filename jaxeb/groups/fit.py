@@ -116,7 +116,11 @@ def fit_groups(
         fit.status.block_until_ready()
         return fit
 
-    results = in_order(fit_tile, layout.tiles, _compiled.trace(*arguments(layout.tiles[0])))
+    first, *others = layout.tiles
+    if others:
+        results = in_order(fit_tile, layout.tiles, _compiled.trace(*arguments(first)))
+    else:
+        results = iter([fit_quietly(*arguments(first))._replace(_units=None)])
     arriving, kept = itertools.tee(layout.with_progress(results))
     moments, fits = layout.to_rows((fit.mean, fit.sd) for fit in arriving), list(kept)
     failed: dict[int, str] = {}

@@ -14,7 +14,7 @@ from jaxeb.core.labels import Index, as_list, group_rows
 from jaxeb.core.pytree import Pytree, static
 from jaxeb.numerics.weighting import Weighting
 from jaxeb.observations.base import Observation
-from jaxeb.runtime.arrays import is_traced
+from jaxeb.runtime.arrays import is_traced, rearranged
 
 ClusterLabels: TypeAlias = tuple[np.ndarray | None, ...]
 """For each level, the label of each code; None where the labels are their own codes."""
@@ -61,9 +61,10 @@ class Clusters(Pytree, stored_as="clusters"):
         if not is_traced(innermost := found[-1][0]):
             most = min(1 << (len(np.unique(innermost)) - 1).bit_length(), most)
         remedy = "Give one label per unit."
-        codes = [broadcast("clusters", jnp.asarray(x), data.shape, remedy) for x, _ in found]
+        codes = [broadcast("clusters", jax.device_put(x), data.shape, remedy) for x, _ in found]
         coded = any(level is not None for level in labels)
-        return cls(jnp.stack(codes, axis=-1), max(most, 1), coded), labels
+        stacked = rearranged(lambda xp, *x: xp.stack(x, axis=-1), *codes, size=codes[0].size)
+        return cls(stacked, max(most, 1), coded), labels
 
     @property
     def levels(self) -> int:

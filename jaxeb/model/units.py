@@ -14,7 +14,7 @@ from jaxeb.core.pytree import Pytree, static
 from jaxeb.model.clusters import ClusterLabels, Clusters
 from jaxeb.numerics.weighting import Weighting
 from jaxeb.observations.base import Observation
-from jaxeb.runtime.arrays import lengthened
+from jaxeb.runtime.arrays import lengthened, padded_on_host, rearranged, shared_length
 from jaxeb.runtime.threads import even_length
 
 MAX_COVARIATES = 500
@@ -158,6 +158,17 @@ class Units(Pytree, stored_as="units"):
         mask = jnp.where(jnp.arange(even) < length, mask, 0).astype(self.data.dtype)
         return padded._replace(data=padded.data._replace(_mask=mask))
 
+    def padded_to_share(self) -> Self | None:
+        """In a direct call on one dataset, a copy whose length others share. Otherwise None."""
+        if (data := self.data.padded_to_share(others=self)) is None:
+            return None
+        (length,) = data.shape
+        padded = padded_on_host(self._replace(data=None), length)._replace(data=data)
+        if (clusters := padded.clusters) is None:
+            return padded
+        capacity = min(shared_length(clusters.capacity) or length, length)
+        return padded._replace(clusters=clusters._replace(capacity=capacity))
+
     def cleaned(self, valid: Array) -> Self:
         """A copy with no NaN to reach a gradient. If not `valid`, no unit is observed."""
         finite = {name: jnp.where(jnp.isfinite(x), x, 0) for name, x in self.predictors.items()}
@@ -188,6 +199,6 @@ def _table(name: str, covariates: ArrayLike, data: Observation) -> Array | None:
             f"model's prediction from them as `{name.replace('covariates', 'offset')}=`."
         )
     x = as_float(name, covariates, data.dtype)
-    x = x[:, None] if x.ndim == 1 else x
+    x = rearranged(lambda _, x: x[:, None], x, size=x.size) if x.ndim == 1 else x
     x = broadcast(name, x, (*data.shape, shape[-1]), remedy, beside=data._first)
     return x if shape[-1] else None

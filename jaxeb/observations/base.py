@@ -19,7 +19,7 @@ from jaxeb.distributions.host import HostThreshold
 from jaxeb.distributions.links import LINKS, Link
 from jaxeb.distributions.normal import Gaussian
 from jaxeb.numerics.landmarks import contours, mode
-from jaxeb.runtime.arrays import Shape, is_traced
+from jaxeb.runtime.arrays import Shape, is_plain, padded_on_host, shared_length
 from jaxeb.runtime.batching import over_datasets
 
 _NOT_DATA = ("_mask", "_labels", "_columns")
@@ -103,10 +103,21 @@ class Observation(Pytree):
         vars(self).update(dict.fromkeys(given.keys() - fields.keys()), _mask=where)
         if labels:
             vars(self)["_labels"] = labels
-        # Checked all at once, a huge batch would need several temporary copies.
-        huge = first.size > 2**21 and not is_traced(self, jnp.zeros(()))
-        if not (huge and over_datasets(_is_valid, self.shape[:-1], self).all()):
-            require(type(self).checks, self)
+        if is_plain(self):
+            # Checking is quick, so one length serves for all small sizes.
+            padded = self.padded_to_share(least=4096 if not self.event_ndim else 0)
+            if np.all(np.asarray(over_datasets(_is_valid, self.shape[:-1], padded or self))):
+                return
+        require(type(self).checks, self)
+
+    def padded_to_share(self, least: int = 0, others: Any = None) -> Self | None:
+        """As `Units.padded_to_share`, if `others` are concrete too."""
+        *batch, count = self.shape
+        if batch or not (length := shared_length(count)) or not is_plain(self, others):
+            return None
+        padded = padded_on_host(self, length := max(length, least))
+        mask = np.where(np.arange(length) < count, 1 if self._mask is None else padded._mask, 0)
+        return padded._replace(_mask=mask.astype(self.dtype))
 
     def _field_shape(self, name: str, first: Shape) -> Shape:
         return first
@@ -145,8 +156,8 @@ class Observation(Pytree):
         return self.observed
 
     @property
-    def _unmasked(self) -> Array:
-        return jnp.array(True) if self.where is None else self.where
+    def _unmasked(self) -> Any:
+        return np.True_ if self.where is None else self.where
 
     @property
     def link(self) -> Link:

@@ -11,7 +11,8 @@ from jax import Array, lax
 from jax.custom_batching import custom_vmap
 from jax.extend import core
 
-from jaxeb.runtime.arrays import Shape
+from jaxeb.runtime import programs
+from jaxeb.runtime.arrays import Shape, is_plain
 from jaxeb.runtime.batch_last import datasets_innermost
 from jaxeb.runtime.blocks import block_elements, largest_array
 from jaxeb.runtime.loops import recomputed
@@ -52,6 +53,8 @@ def over_datasets(
         if chunks > 1:
             compile_for = partial(_for_chunks, function, fixed, shared)
             return on_all_cores(compile_for, batch, arguments, chunks)
+    if is_plain(arguments, shared) and not jax.config.jax_disable_jit:
+        return programs.run(_in_blocks, (function, fixed, batch), arguments, shared)
     return _compiled(function, fixed, batch, arguments, shared)
 
 
@@ -125,7 +128,6 @@ def _one(function: Callable[..., Any], fixed: Any, arguments: Any, shared: Any) 
     return function(*arguments, *shared, *fixed)
 
 
-@promoting
 def _in_blocks(
     function: Callable[..., Any],
     fixed: Any,
@@ -134,8 +136,11 @@ def _in_blocks(
     shared: Any,
 ) -> Any:
     one = partial(_one, function, fixed)
-    if not batch:
-        return one(arguments, shared)
+    return _over_batch(one, batch, arguments, shared) if batch else one(arguments, shared)
+
+
+@promoting
+def _over_batch(one: Callable[..., Any], batch: Shape, arguments: Any, shared: Any) -> Any:
     count = math.prod(batch)
     flat = jax.tree.map(lambda x: x.reshape(count, *x.shape[len(batch) :]), arguments)
     size = count

@@ -14,19 +14,17 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend import core
 
-from jaxeb.runtime.arrays import Shape, aligned_empty, is_traced
+from jaxeb.runtime.arrays import SETTINGS, Shape, aligned_empty, is_plain
 from jaxeb.runtime.blocks import on_cpu
 
 _FEWEST_ELEMENTS = 2**11
 _LARGEST_CHUNK = 2**19  # elements
 _SHORTEST_SHARED = 2**9
 _ROUND = 256  # datasets
-_SETTINGS = [x for x in vars(jax).values() if isinstance(x, type(jax.enable_x64))]
 
 XLA_THREADS = (
     len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
@@ -52,10 +50,7 @@ def worth_threads(count: int, arguments: Any, shared: Any) -> bool:
     leaves = jax.tree.leaves(arguments)
     if count < 2 or leaves[0].size < _FEWEST_ELEMENTS or not on_cpu():
         return False
-    # Inside `jit`, the arguments may be constants, but a new array is traced.
-    if is_traced(arguments, shared, jnp.zeros(())):
-        return False
-    return all(x.devices() == {jax.local_devices()[0]} for x in leaves if isinstance(x, jax.Array))
+    return is_plain(arguments, shared)
 
 
 def even_length(length: int) -> int:
@@ -105,7 +100,7 @@ def in_order(job: Callable[[Any], Any], items: Iterable[Any], trace: Any) -> Ite
         yield from map(job, items)
         return
     # The caller's settings may be local to its thread.
-    settings = [(setting, setting.value) for setting in _SETTINGS]
+    settings = [(setting, setting.value) for setting in SETTINGS]
     mesh = jax.sharding.get_mesh()
 
     def run(item: Any) -> Any:

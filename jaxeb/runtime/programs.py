@@ -1,0 +1,71 @@
+"""The compiled code behind direct calls: a bounded number in memory, and more on disk."""
+
+import contextlib
+import sys
+import threading
+from collections.abc import Callable, Hashable, Iterator
+from functools import lru_cache, partial
+from typing import Any
+
+import jax
+
+from jaxeb.runtime import program_files
+from jaxeb.runtime.arrays import SETTINGS
+
+_KEPT = 48  # programs; each holds hundreds of the process's limited memory maps
+_QUIET_SECONDS = 3.0
+# For work this small, LLVM's optimisations take far longer than they could ever save.
+_EFFORT = {
+    2**9: {"xla_backend_optimization_level": 0},
+    2**14: {"xla_backend_optimization_level": 1, "xla_llvm_disable_expensive_passes": True},
+}
+
+
+def run(function: Callable[..., Any], fixed: tuple[Hashable, ...], *arguments: Any) -> Any:
+    """`function(*fixed, *arguments)`, compiled, for concrete arrays on the default device."""
+    leaves, structure = jax.tree.flatten(arguments)
+    settings = tuple(setting.value for setting in SETTINGS)
+    return _program(function, fixed, structure, tuple(map(jax.typeof, leaves)), settings)(*leaves)
+
+
+@lru_cache(_KEPT)
+def _program(function: Any, fixed: Any, structure: Any, types: Any, settings: Any) -> Any:
+    name = program_files.name_for((function, fixed, structure), types)
+    if (program := program_files.read(name)) is not None:
+        return program
+    flat = lambda *leaves: partial(function, *fixed)(*jax.tree.unflatten(structure, leaves))
+    shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=x.weak_type) for x in types]
+    options = next((x for most, x in _EFFORT.items() if not types or types[0].size <= most), None)
+    with _saying_so():
+        program = jax.jit(flat).lower(*shapes).compile(options)
+    program_files.write(name, program)
+    return program
+
+
+import json
+import os
+
+OPTIONS = json.loads(os.environ.get("OPT", "{}"))
+
+
+@contextlib.contextmanager
+def _saying_so() -> Iterator[None]:
+    """Explain a long wait on a terminal, and then wipe the message."""
+    if not (sys.stderr and sys.stderr.isatty()):
+        yield
+        return
+    message, shown = "jaxeb: compiling this model, which later calls will reuse", threading.Event()
+
+    def show() -> None:
+        print(message, end="\r", file=sys.stderr, flush=True)
+        shown.set()
+
+    timer = threading.Timer(_QUIET_SECONDS, show)
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+        timer.join()
+        if shown.is_set():
+            print(" " * len(message), end="\r", file=sys.stderr, flush=True)
