@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 import jaxeb as eb
-from jaxeb.fitting.deciding import Plan
+from jaxeb.decisions.deciding import Plan
 
 KEY = jax.random.key(0)
 JOBS = (eb.discoveries, partial(eb.total, key=KEY), partial(eb.ranks, key=KEY))

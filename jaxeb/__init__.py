@@ -2,7 +2,11 @@
 
 from jaxeb import datasets, plot
 from jaxeb.core.status import Status
-from jaxeb.decisions import discoveries, ranks, total
+from jaxeb.decisions.calls import discoveries, ranks, total
+from jaxeb.decisions.choices import best, contrast
+from jaxeb.decisions.compare import compare
+from jaxeb.decisions.robust import robust_interval
+from jaxeb.diagnostics.heterogeneity import heterogeneity
 from jaxeb.evaluation.evaluate import evaluate
 from jaxeb.evaluation.result import Evaluation
 from jaxeb.evaluation.sure import sure
@@ -29,7 +33,9 @@ from jaxeb.observations.normal import Normal
 from jaxeb.observations.poisson import Poisson
 from jaxeb.observations.sample_variance import SampleVariance
 from jaxeb.observations.student_t import StudentT
-from jaxeb.rules.heterogeneity import heterogeneity
+from jaxeb.raw import effects
+from jaxeb.raw.linear_models import linear_models
+from jaxeb.raw.rows import aggregate, encode
 from jaxeb.rules.moderated_t import moderated_t
 from jaxeb.rules.robbins import compound_sign, robbins
 from jaxeb.rules.species import missing_mass, unseen_species
@@ -66,11 +72,17 @@ __all__ = [
     "ScaleMixturePrior",
     "Status",
     "StudentT",
+    "aggregate",
     "baranchik",
     "baranchik_r",
+    "best",
+    "compare",
     "compound_sign",
+    "contrast",
     "datasets",
     "discoveries",
+    "effects",
+    "encode",
     "evaluate",
     "fit",
     "fit_groups",
@@ -79,6 +91,7 @@ __all__ = [
     "hudson_berger",
     "implied_variance",
     "james_stein",
+    "linear_models",
     "load",
     "missing_mass",
     "moderated_t",
@@ -86,6 +99,7 @@ __all__ = [
     "plot",
     "ranks",
     "robbins",
+    "robust_interval",
     "save",
     "strawderman",
     "strawderman_properties",

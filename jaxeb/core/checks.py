@@ -1,7 +1,6 @@
 """Checks on values, written once: they raise in a direct call and flag under a transformation."""
 
 from collections.abc import Callable, Iterable
-from functools import partial
 from typing import Any
 
 import jax
@@ -12,7 +11,7 @@ from jax.core import Tracer
 
 from jaxeb.core.pytree import Pytree, static
 from jaxeb.runtime import programs
-from jaxeb.runtime.arrays import is_plain, is_traced
+from jaxeb.runtime.arrays import is_traced
 from jaxeb.runtime.promotion import promoting
 from jaxeb.runtime.sharding import gathered
 
@@ -52,18 +51,12 @@ def require(checks: Callable[..., Iterable[Check]], *arguments: Any) -> None:
     leaves = jax.tree.leaves(arguments)
     if not leaves or is_traced(leaves):
         return
-    run = programs.run if is_plain(leaves) else _compiled
-    ok = run(_passes, (checks,), *arguments)
+    ok = programs.run_anywhere(_passes, (checks,), *arguments)
     if isinstance(ok, Tracer) or np.asarray(ok):  # NumPy reads it sooner than `bool` does
         return
     for check in checks(*arguments):
         if not jnp.all(check.ok):
             raise ValueError(_describe(check))
-
-
-@partial(jax.jit, static_argnums=(0, 1))
-def _compiled(function: Callable[..., Array], fixed: Any, *arguments: Any) -> Array:
-    return function(*fixed, *arguments)
 
 
 def _passes(checks: Callable[..., Iterable[Check]], *arguments: Any) -> Array:

@@ -97,3 +97,12 @@ def _distance_chance(z: Floats, n: float) -> float:
     distance = -n * (1 + np.mean(ranks * (special.log_ndtr(z) + special.log_ndtr(-z[::-1]))))
     distance = min(distance * (1 + 0.75 / n + 2.25 / n**2), 100)
     return np.exp(1.2937 - 5.709 * distance + 0.0186 * distance**2)
+
+
+def goes_with(values: np.ndarray, other: np.ndarray) -> bool:
+    """Whether the two are correlated: beyond doubt, and by enough to matter."""
+    values = np.clip(values, -3, 3)
+    if not np.ptp(values):
+        return False
+    correlation = abs(np.corrcoef(values, other)[0, 1])
+    return bool(correlation > max(np.tanh(3.7 / np.sqrt(len(values) - 3)), 0.08))

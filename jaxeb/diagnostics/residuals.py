@@ -27,12 +27,14 @@ class Residuals(NamedTuple):
         available: How many units were usable.
         used_up: How many degrees of freedom the fitted centres took from `z`.
         model: The sampled units and their priors.
+        kept: Which of them have a residual.
     """
 
     z: Floats
     available: int
     used_up: float
     model: Predictive
+    kept: np.ndarray
 
     @classmethod
     @np.errstate(all="ignore")
@@ -53,7 +55,7 @@ class Residuals(NamedTuple):
         # As if each unit were left out. The fit absorbed none of the spreading of ties.
         z += middle * (1 / np.sqrt(1 - leverage) - 1)
         kept = (leverage < _MOST_LEVERAGE) & np.isfinite(z)
-        return cls(z[kept], available, float(leverage[kept].sum()), model)
+        return cls(z[kept], available, float(leverage[kept].sum()), model, kept)
 
 
 def _counts(units: Units) -> Floats:

@@ -15,7 +15,7 @@ from jaxeb.core.arrays import ArrayLike
 from jaxeb.core.checks import first_index, passes, require
 from jaxeb.core.functions import Function
 from jaxeb.core.status import Status
-from jaxeb.families.defaults import default_prior
+from jaxeb.families.mixture.adaptive import AdaptivePrior
 from jaxeb.fitting.result import Fit
 from jaxeb.fitting.summaries import Dataset
 from jaxeb.model.hyperpriors import Hyperprior
@@ -113,9 +113,10 @@ def model_for(data: Observation, prior: Prior | None) -> Prior:
     """The prior, or the default one. Refuse what is not an observation and a prior for it."""
     if not isinstance(data, Observation):
         raise ValueError("`data` must be an observation, such as `eb.Normal(y, se=se)`.")
-    prior = default_prior(data) if prior is None else prior
+    prior = AdaptivePrior() if prior is None else prior
     if not isinstance(prior, Prior):
         raise ValueError("`prior` must be an instance of a prior, such as `eb.NormalPrior()`.")
+    prior = prior.suited_to(data)
     learner_for(Units(data), prior)
     return prior
 

@@ -13,8 +13,10 @@ from jaxeb.core.checks import passes, probability, require, require_key, whole_n
 from jaxeb.core.status import Status
 from jaxeb.fitting.prediction import new_units
 from jaxeb.fitting.printing import describe
+from jaxeb.fitting.reports import Report, as_html, as_plain
 from jaxeb.fitting.state import FitState
 from jaxeb.fitting.summaries import Dataset
+from jaxeb.fitting.summary import ONE_SD, has_rows, summary_rows
 from jaxeb.model.clusters import cluster_table
 from jaxeb.model.learner import FittedPrior, Intervals
 from jaxeb.model.units import Units
@@ -105,6 +107,19 @@ class Fit(FitState, stored_as="Fit"):
         trained = self._replace(_units=self._training or self._units)
         return trained._whole(Dataset.hyperparameters, shared=(self._tail(level),))
 
+    def summary(self, level: ArrayLike = 0.95) -> dict[str, np.ndarray]:
+        """Columns `name`, `estimate`, `sd`, `lower` and `upper`, with a row per estimated number.
+
+        Coefficients have the names of their columns, if those came in a data frame. `sd` is half
+        the width of the 68% interval, which exists even where a variance's own sd does not. A
+        mixture's weights are left to `hyperparameters`. In a batch, rows are the last axis.
+        """
+        found = (
+            gathered(self.hyperparameters(x)) if has_rows(self.prior) else {}
+            for x in (level, ONE_SD)
+        )
+        return summary_rows(self.prior, self._training or self._units, self.status.ndim, *found)
+
     def cluster_effects(self, depth: int = 0, level: ArrayLike = 0.95) -> dict[str, np.ndarray]:
         """Columns `label`, `estimate`, `sd`, `lower` and `upper`, with a row per cluster.
 
@@ -190,17 +205,33 @@ class Fit(FitState, stored_as="Fit"):
     def table(self, level: ArrayLike = 0.95) -> dict[str, np.ndarray]:
         """NumPy columns `raw`, `estimate`, `sd`, `lower` and `upper`, for `df.assign(**table)`.
 
-        `raw` is NaN for an unobserved unit.
+        `raw` is NaN for an unobserved unit. Where θ is a vector, each coordinate has its own
+        columns, such as `estimate_0`, or `estimate_liver` if `y` was a data frame.
         """
+        return by_coordinate(self._columns(level), self.data)
+
+    def _columns(self, level: ArrayLike = 0.95) -> dict[str, np.ndarray]:
         raw, lower, upper = self._with_limits(level)
         columns = {"raw": raw, "estimate": self.mean, "sd": self.sd, "lower": lower, "upper": upper}
         return {name: np.array(gathered(column)) for name, column in columns.items()}
 
-    def __repr__(self) -> str:
+    def _report(self) -> Report:
         arrays = all(isinstance(leaf, Array | np.ndarray) for leaf in jax.tree.leaves(self))
         if not arrays or is_traced(self) or not self.data.shape[-1]:
-            return f"Fit({type(self.prior).__name__}, method={self.method!r})"
-        return describe(jax.device_get(gathered(self)), Fit.table)
+            return [f"Fit({type(self.prior).__name__}, method={self.method!r})"]
+        on_host = jax.device_get(gathered(self))
+        names = {
+            name: getattr(on_host, name).named_like(own)
+            for name in ("_units", "_training")
+            if (own := getattr(self, name))
+        }
+        return describe(on_host._replace(**names))
+
+    def __repr__(self) -> str:
+        return as_plain(self._report())
+
+    def _repr_html_(self) -> str:
+        return as_html(self._report())
 
     def _without_data(self) -> "Fit":
         """A copy with no units, which still predicts."""
@@ -252,6 +283,14 @@ class Fit(FitState, stored_as="Fit"):
 
     def _threshold(self, x: ArrayLike) -> Array:
         return self.data.per_unit("x", x)
+
+
+def by_coordinate(table: dict[str, np.ndarray], data: Observation) -> dict[str, np.ndarray]:
+    """Columns of vectors as columns of numbers."""
+    if not data.event_ndim:
+        return table
+    names = enumerate(data._columns or range(data._first.shape[-1]))
+    return {f"{column}_{name}": table[column][..., j] for j, name in names for column in table}
 
 
 def _member(

@@ -37,7 +37,7 @@ class Dataset(Pytree):
         """Each unit's posterior if it has one; if not, its raw estimate; failing that, nothing."""
         data = self._clean.data
         has_prior = data.per_theta(self.learned.pooled & self.units.located)
-        return either(has_prior, pooled, either(data.per_theta(data.observed), raw, unknown))
+        return either(has_prior, pooled, either(data.entries_observed, raw, unknown))
 
     def _posterior(self) -> Distribution:
         even = self._replace(units=self.units.padded_for_cpu())
@@ -65,10 +65,13 @@ class Dataset(Pytree):
     def shrinkage(self) -> Array:
         return self.or_nan(self._choose(self.learned.shrinkage(self._clean), 0, 1, jnp.where))
 
-    def log_marginal(self) -> Array:
+    def unit_log_marginals(self) -> Array:
         units = self._clean
-        terms = jnp.where(self.learned.pooled, self.learned.log_marginal(units), -jnp.inf)
-        return self.or_nan(units.weighting.total(terms))
+        terms = self.learned.log_marginal(units) - units.data.log_likelihood_excess
+        return self.or_nan(jnp.where(self.learned.pooled, terms, -jnp.inf))
+
+    def log_marginal(self) -> Array:
+        return self.or_nan(self._clean.weighting.total(self.unit_log_marginals()))
 
     def tail(self, x: Array, side: int) -> Array:
         """P(θ ≤ x) for side −1, and P(θ > x) for +1."""
@@ -101,7 +104,7 @@ class Dataset(Pytree):
         data = self.units.data
         limits = self.quantiles(near, tail, jnp.array([-1, 1], tail.dtype))
         lower, upper = self._clean.data.widen(*limits)
-        raw = lax.stop_gradient(jnp.where(data.per_theta(data.observed), data.raw, jnp.nan))
+        raw = lax.stop_gradient(jnp.where(data.entries_observed, data.raw, jnp.nan))
         return raw, jnp.where(jnp.isnan(tail), tail, lower), jnp.where(jnp.isnan(tail), tail, upper)
 
     def for_draws(self, key: Array, training: Units | None) -> "Dataset":

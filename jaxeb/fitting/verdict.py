@@ -10,6 +10,7 @@ from jaxeb.diagnostics.normality import (
     Misfit,
     centre_misfit,
     effective_size,
+    goes_with,
     shape_misfit,
     spread_misfit,
 )
@@ -52,17 +53,34 @@ def residuals_of(fit: FitState) -> Residuals | None:
     return Residuals.of(units, fit.prior, _fields(fit)[0] if fit._training is None else [])
 
 
-def is_testable(fit: FitState) -> bool:
-    """Whether a misfit could be blamed on the prior, and another prior could mend it.
+def is_checkable(fit: FitState) -> bool:
+    """Whether a misfit could be blamed on the prior.
 
     New units would also show the error in the prior's fields, and a user's own likelihood has no
-    exact residuals. A nonparametric prior already has whatever shape the data ask for.
+    exact residuals. The default prior has made its own checks.
     """
     few = fit.data.shape[-1] < FEWEST and fit._units.weights is None
     if fit._training is not None or not fit.data.has_threshold or few:
         return False
     fitted = int(fit.status) in (Status.OK, Status.BOUNDARY)
-    return fitted and not fit._learned.requested.learns_shape
+    return fitted and not fit.prior.judges_trend
+
+
+def is_testable(fit: FitState) -> bool:
+    """Whether another shape could mend one. A nonparametric prior has the data's own shape."""
+    return is_checkable(fit) and not fit._learned.requested.learns_shape
+
+
+def follows_precision(fit: FitState, residuals: Residuals) -> bool:
+    """Whether the residuals' centre or size goes with precision, in a fit that has no such trend."""
+    if not fit.data.has_precision or "trend_coef" in fit.prior.given:
+        return False
+    z, precision = residuals.z, np.asarray(residuals.model.data.log_precision)[residuals.kept]
+    if len(z) < FEWEST or np.ptp(precision) < 1e-4:
+        return False
+    # A wrong shape also makes the precise units' residuals differ in size from the others'.
+    has_shape = is_testable(fit) and not shape_misfit(z, residuals.used_up)
+    return goes_with(z, precision) or (has_shape and goes_with(np.abs(z), precision))
 
 
 def verdict_on(fit: FitState, residuals: Residuals) -> Verdict | None:

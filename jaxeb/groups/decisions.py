@@ -1,4 +1,4 @@
-"""`discoveries`, `ranks` and `total` for a `GroupedFit`: each group is its own dataset.
+"""The decisions for a `GroupedFit`: each group is its own dataset.
 
 The padding is unobserved, so it is never called or ranked, and its weight in a total is 0.
 """
@@ -13,7 +13,10 @@ import numpy as np
 from jax import Array
 
 from jaxeb.core.arrays import ArrayLike
-from jaxeb.decisions import Summary, checked_threshold, discoveries, per_unit, ranks, total
+from jaxeb.decisions.calls import Summary, checked_threshold, discoveries, per_unit, ranks, total
+from jaxeb.decisions.choices import Chances, best, contests_of, contrast, positions
+from jaxeb.decisions.robust import robust_interval
+from jaxeb.groups.layout import Tile
 from jaxeb.groups.result import GroupedFit
 
 
@@ -32,6 +35,41 @@ def _ranks(fit: GroupedFit, key: Array, **options: Any) -> Summary:
 def _total(fit: GroupedFit, key: Array, *, weights: ArrayLike = 1.0, **options: Any) -> Summary:
     each = lambda tile, own: total(tile, key, weights=own, **options)
     return fit._per_group(each, _finite_tiles(fit, "weights", weights))
+
+
+@best.register(GroupedFit)
+def _best(fit: Any, key: Array, *, among: Any = None, **options: Any) -> Chances:
+    if (contests := contests_of(among, fit.data)) is None:
+        return fit._per_row(lambda tile: best(tile, key, **options))
+    table = fit._layout.arranged(contests)
+
+    def each(fit: Any, tile: Tile) -> Chances:
+        own = tile.gather(table)._replace(capacity=min(contests.capacity, tile.shape[1]))
+        return best(fit, key, among=own, **options)
+
+    return fit._per_row(each, fit._layout.tiles)
+
+
+@contrast.register(GroupedFit)
+def _contrast(fit: Any, key: Array, against: ArrayLike, **options: Any) -> Summary:
+    others, grouping = np.asarray(positions(against, fit.data)), fit._layout.grouping
+    groups, places = grouping.numbers(), np.empty(len(others), np.int32)
+    if (strays := np.flatnonzero(groups[others] != groups)).size:
+        raise ValueError(
+            f"`against[{strays[0]}]` is a row of another group. Give a row of its own."
+        )
+    every = np.arange(len(grouping.sizes))
+    places[grouping.rows(every)] = np.arange(len(places)) - np.repeat(
+        np.cumsum(grouping.sizes) - grouping.sizes, grouping.sizes
+    )
+    column = fit._layout.arranged(places[others])
+    each = lambda fit, tile: contrast(fit, key, tile.gather(column), **options)
+    return fit._per_row(each, fit._layout.tiles)
+
+
+@robust_interval.register(GroupedFit)
+def _robust_interval(fit: GroupedFit, level: ArrayLike = 0.95) -> Any:
+    return fit._per_row(lambda tile: robust_interval(tile, level))
 
 
 def _finite_tiles(fit: Any, name: str, values: ArrayLike) -> Iterable[np.ndarray]:

@@ -6,7 +6,16 @@ import numpy as np
 
 from jaxeb.core.labels import Grouping, as_list, shown
 from jaxeb.core.status import Status
-from jaxeb.fitting.printing import aligned, as_text, counted, model_title, tallied
+from jaxeb.fitting.printing import (
+    QUANTILES,
+    as_text,
+    counted,
+    model_title,
+    prior_quantiles,
+    tallied,
+)
+from jaxeb.fitting.reports import Report
+from jaxeb.groups.layout import pick
 from jaxeb.model.prior import Prior
 from jaxeb.observations.base import Observation
 
@@ -15,7 +24,7 @@ _NAMES = np.array([status.name for status in Status], object)
 
 
 class Overview(NamedTuple):
-    """What is known of the groups without compiling anything."""
+    """What is known of the groups without any more fitting."""
 
     grouping: Grouping
     data: Observation
@@ -49,7 +58,18 @@ class Overview(NamedTuple):
         entries = np.ndindex(values.shape[1:])
         return {"_".join(map(str, (field, *index))): values[:, *index] for index in entries}
 
-    def text(self) -> str:
+    def _shapes(self) -> list[list[str]]:
+        """The quantiles of the first groups' priors, if those are mixtures on a grid."""
+        if not any(self.prior.fields()[name].length for name in self.prior.given):
+            return []
+        blank = dict.fromkeys(QUANTILES, np.nan)
+        rows = [
+            prior_quantiles(pick(self.prior, i), self.data) if status <= Status.BOUNDARY else blank
+            for i, status in enumerate(self.status[:_ROWS])
+        ]
+        return [[f"prior {name}", *(as_text(row[name]) for row in rows)] for name in QUANTILES]
+
+    def report(self) -> Report:
         """The model, the statuses, and the first groups' priors."""
         sizes = self.grouping.sizes
         extent = f"{counted(int(sizes.sum()), 'row')} in {counted(len(sizes), 'group')}"
@@ -63,10 +83,10 @@ class Overview(NamedTuple):
             ["label", *map(shown, as_list(self.grouping.labels[:_ROWS]))],
             ["rows", *(f"{size:,}" for size in sizes[:_ROWS])],
             ["status", *_NAMES[self.status[:_ROWS]]],
-            *fields[:_FIELDS],
+            *(self._shapes() or fields[:_FIELDS]),
         ]
         title = model_title(self.data, self.prior, self.method)
-        lines = [f"{title}: {extent}", f"status: {tallied(self.status)}", *aligned(cells)]
+        lines: Report = [f"{title}: {extent}", f"status: {tallied(self.status)}", cells]
         if len(sizes) > _ROWS:
             lines.append(f"... and {len(sizes) - _ROWS:,} more; see summary()")
-        return "\n".join(lines)
+        return lines

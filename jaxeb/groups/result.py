@@ -14,11 +14,12 @@ from jaxeb.core.arrays import ArrayLike, as_float, broadcast
 from jaxeb.core.checks import require, require_key, whole_number
 from jaxeb.core.labels import Grouping, Index, as_list, group_rows, quoted
 from jaxeb.fitting.prediction import new_units
-from jaxeb.fitting.result import Fit
+from jaxeb.fitting.reports import as_html, as_plain
+from jaxeb.fitting.result import Fit, by_coordinate
+from jaxeb.fitting.summary import has_rows
 from jaxeb.groups.layout import Layout, Tile, pick, plan
 from jaxeb.groups.printing import Overview
 from jaxeb.model.prior import Prior
-from jaxeb.model.terms import TERM_FIELDS
 from jaxeb.model.units import Units
 from jaxeb.observations.base import Observation
 
@@ -115,8 +116,8 @@ class GroupedFit(Mapping[Any, Fit]):
 
     def table(self, level: ArrayLike = 0.95) -> dict[str, np.ndarray]:
         """Columns `raw`, `estimate`, `sd`, `lower` and `upper`, for `df.assign(**table)`."""
-        columns = self._per_row(lambda fit: OrderedDict(fit.table(level)))  # JAX sorts a dict
-        return dict(columns)
+        columns = self._per_row(lambda fit: OrderedDict(fit._columns(level)))  # JAX sorts a dict
+        return by_coordinate(dict(columns), self.data)
 
     @cached_property
     def status(self) -> np.ndarray:
@@ -145,10 +146,7 @@ class GroupedFit(Mapping[Any, Fit]):
         estimated field with its limits, as `mean`, `mean_lower` and `mean_upper`. A vector gives
         `coef_0`, `coef_1` and so on. A mixture's weights are left to `hyperparameters`.
         """
-        fields = self.prior.fields()
-        scalar = lambda name: fields[name].estimated and not fields[name].length
-        shown = any(scalar(name) or name in TERM_FIELDS for name in self.prior.given)
-        intervals = self.hyperparameters(level) if shown else {}
+        intervals = self.hyperparameters(level) if has_rows(self.prior) else {}
         return self._overview.columns(self.log_marginal, intervals)
 
     def predict(
@@ -246,7 +244,10 @@ class GroupedFit(Mapping[Any, Fit]):
     __eq__, __hash__ = object.__eq__, object.__hash__
 
     def __repr__(self) -> str:
-        return self._overview.text()
+        return as_plain(self._overview.report())
+
+    def _repr_html_(self) -> str:
+        return as_html(self._overview.report())
 
     @property
     def _overview(self) -> Overview:

@@ -89,6 +89,9 @@ class Prior(Pytree):
     has_centre: ClassVar[bool] = False
     """Whether all units are pulled towards the field `centre_name`."""
 
+    is_normal_on_link: ClassVar[bool] = False
+    """Whether it is normal on the scale of whichever link the data have."""
+
     judges_trend: ClassVar[bool] = False
     """Whether it decides from the data if there is a trend in precision."""
 
@@ -100,7 +103,13 @@ class Prior(Pytree):
         forget_closed_forms(
             cls,
             Prior,
-            ("log_density_at", "log_density_stretched", "host_distribution", "has_centre"),
+            (
+                "log_density_at",
+                "log_density_stretched",
+                "host_distribution",
+                "has_centre",
+                "is_normal_on_link",
+            ),
         )
 
     def __init__(self, **fields: ArrayLike | None) -> None:
@@ -272,6 +281,11 @@ class Prior(Pytree):
     def matched_to(self, units: Units) -> Self:
         """A copy whose given fields have the data's float type and batch shape."""
         data, batch = units.data, units.data.shape[:-1]
+        if data.event_ndim and (units.predictors or units.clusters is not None):
+            raise ValueError(
+                "`covariates`, offsets and `clusters` are for scalar θ. Subtract known centres "
+                "from `y`, and add them back after."
+            )
         self.require_columns_of(units)
         fields = {}
         for name, value in self.given.items():
@@ -287,6 +301,10 @@ class Prior(Pytree):
         _match("scale_coef", fields, "scale_covariates", units.scale_covariates)
         _match("cluster_variance", fields, "clusters", clusters)
         return self._replace(**fields)
+
+    def suited_to(self, data: Observation) -> "Prior":
+        """The prior that stands for this one with such data."""
+        return self
 
     def with_trend(self, precision_trend: bool | None, data: Observation, clusters: Any) -> Self:
         """A copy that knows whether it follows the data's precision."""

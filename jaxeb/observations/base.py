@@ -22,7 +22,7 @@ from jaxeb.numerics.landmarks import contours, mode
 from jaxeb.runtime.arrays import Shape, is_plain, padded_on_host, shared_length
 from jaxeb.runtime.batching import over_datasets
 
-_NOT_DATA = ("_mask", "_labels", "_columns")
+_NOT_DATA = ("_mask", "_present", "_labels", "_columns")
 
 
 class Observation(Pytree):
@@ -149,6 +149,16 @@ class Observation(Pytree):
     def observed(self) -> Array:
         """Which units are unmasked and carry information."""
         return self._informative & self._unmasked
+
+    @property
+    def entries_observed(self) -> Array:
+        """Which entries of θ have a raw estimate. It broadcasts against θ."""
+        return self.per_theta(self.observed)
+
+    @property
+    def log_likelihood_excess(self) -> Array | float:
+        """What stand-ins for missing data add to each unit's log likelihood, once cleaned."""
+        return 0.0
 
     @property
     def used_in_fit(self) -> Array:

@@ -6,6 +6,7 @@ They need matplotlib, the `plot` extra, which is imported only when one is calle
 from jaxeb.plot.checks import prior, residuals
 from jaxeb.plot.curves import coverage, risk
 from jaxeb.plot.estimates import shrinkage
+from jaxeb.plot.funnel import funnel
 from jaxeb.plot.intervals import forest
 
-__all__ = ["coverage", "forest", "prior", "residuals", "risk", "shrinkage"]
+__all__ = ["coverage", "forest", "funnel", "prior", "residuals", "risk", "shrinkage"]

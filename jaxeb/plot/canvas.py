@@ -8,7 +8,7 @@ import numpy as np
 from jaxeb.core.status import Status
 from jaxeb.fitting.printing import counted
 from jaxeb.fitting.result import Fit
-from jaxeb.fitting.verdict import has_prior
+from jaxeb.fitting.verdict import has_clusters, has_prior
 from jaxeb.observations.base import Observation
 from jaxeb.runtime.arrays import is_traced
 from jaxeb.runtime.sharding import gathered
@@ -99,10 +99,27 @@ def raw_estimates(fit: Fit) -> np.ndarray:
     return np.where(fit.data.observed, np.asarray(fit.data.raw, float), np.nan)
 
 
+def is_moved(fit: Fit) -> bool:
+    """Whether the units' priors have different centres. Clusters' effects average to 0."""
+    units = fit._units
+    return units.covariates is not None or units.offset is not None or bool(fit.prior.trend_coef)
+
+
+def without_clusters(fit: Fit) -> Fit:
+    """`one_dataset`, for a plot that sets each unit beside one prior."""
+    fit = one_dataset(fit)
+    if has_clusters(fit):
+        raise ValueError(
+            "`fit` has clusters, so its units are not independent draws from the prior. Draw "
+            "`eb.plot.forest`, or the columns of `fit.cluster_effects()`."
+        )
+    return fit
+
+
 def common_centre(fit: Fit) -> float | None:
     """The value that all the units are pulled towards, if there is one."""
-    prior, units = fit.prior, fit._units
-    if prior.has_centre and has_prior(fit) and units.covariates is None and units.offset is None:
+    prior = fit.prior
+    if prior.has_centre and has_prior(fit) and not is_moved(fit):
         return float(prior.given[prior.centre_name])
     return None
 

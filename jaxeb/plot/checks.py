@@ -11,7 +11,14 @@ from jaxeb.diagnostics.residuals import Residuals, one_per_unit, unit_count
 from jaxeb.distributions.host import HostDistribution, HostMixture, HostTabulated, linked, unlinked
 from jaxeb.fitting.printing import counted
 from jaxeb.fitting.result import Fit
-from jaxeb.fitting.verdict import has_prior, is_testable, residuals_of, verdict_on
+from jaxeb.fitting.verdict import (
+    follows_precision,
+    has_prior,
+    is_checkable,
+    is_testable,
+    residuals_of,
+    verdict_on,
+)
 from jaxeb.observations.base import Observation
 from jaxeb.plot import canvas
 from jaxeb.plot.canvas import FITTED, PRIOR, RAW
@@ -48,7 +55,7 @@ def prior(fit: Fit, *, bins: int | None = None, ax: "Axes | None" = None) -> "Ax
         >>> fit = eb.fit(eb.Normal(schools["y"], se=schools["se"]), eb.NormalPrior())
         >>> ax = eb.plot.prior(fit)
     """
-    fit = canvas.one_dataset(fit)
+    fit = canvas.without_clusters(fit)
     if bins is not None and not (isinstance(bins, int | np.integer) and 1 <= bins <= 1000):
         raise ValueError(f"`bins` is {bins!r}: it must be a whole number from 1 to 1,000.")
     raw = canvas.raw_estimates(fit)
@@ -136,7 +143,7 @@ def _draw_prior(
 ) -> float:
     """Add the prior's curve and stems, and their legend. Returns the height that they need."""
     law, k, data = model.prior, len(model.rows), model.data
-    moved = fit._units.covariates is not None or fit._units.offset is not None
+    moved = canvas.is_moved(fit) or bool(np.ptp(getattr(law, "scale", 1)) or fit._units.predictors)
     name, weight, cells, peak = "fitted prior" + ", over all units" * moved, 1.0, _CELLS, 0.0
     if (smoothed := fit.prior.for_drawing(law)) is not law:
         law, cells = smoothed, min((np.size(law[1]) + 1) // 2, _CELLS)
@@ -148,7 +155,7 @@ def _draw_prior(
             entries.append((canvas.swatch(PRIOR), "fitted prior's point masses"))
             weight, law = (
                 law.weights[~atoms].sum(),
-                HostMixture(law.shift, *(x[~atoms] for x in law[1:])),
+                HostMixture(law.shift, *(x[~atoms] for x in law[1:4]), law.scale),
             )
             name = "the rest of it"
     if weight > 0:
@@ -188,7 +195,7 @@ def _prior_shares(
         law = law._replace(weights=law.weights / weight)
     some = np.argsort(law[0])[((np.arange(min(most, k)) + 0.5) * k / min(most, k)).astype(int)]
     if isinstance(law, HostMixture | HostTabulated):
-        law = law._replace(shift=law.shift[some])
+        law = law._replace(shift=law.shift[some], scale=np.broadcast_to(law.scale, k)[some])
     else:
         law = jax.tree.map(lambda x: x[some] if np.ndim(x) else x, law)
     return weight * np.diff(special.ndtr(law.score(z[:, None])).mean(axis=1))
@@ -239,7 +246,7 @@ def residuals(fit: Fit, *, ax: "Axes | None" = None) -> "Axes":
         >>> eb.plot.residuals(fit).get_title("left")
         '8 units: the residuals do not reject the prior'
     """
-    fit = canvas.one_dataset(fit)
+    fit = canvas.without_clusters(fit)
     ax = canvas.axes(ax, (5.6, 4.8))
     ax.set(xlabel="normal quantile", ylabel="predictive residual")
     found = residuals_of(fit)
@@ -271,6 +278,8 @@ def _finding(fit: Fit, found: Residuals) -> str:
     size = size if len(found.z) == found.available else f"{len(found.z):,} of {size}"
     if not found.model.is_exact:
         return f"{size}; approximate, because {type(fit.data).__name__} has no `sample` method"
+    if is_checkable(fit) and follows_precision(fit, found):
+        return f"{size}: the effects depend on precision. Try precision_trend=True."
     verdict = verdict_on(fit, found) if is_testable(fit) else None
     if verdict is None:
         return size

@@ -1,13 +1,13 @@
 """The forest plot."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 import jax.numpy as jnp
 import numpy as np
 
 from jaxeb.core.arrays import ArrayLike
-from jaxeb.fitting.printing import counted
+from jaxeb.fitting.printing import counted, typical_new_unit
 from jaxeb.fitting.result import Fit
 from jaxeb.fitting.verdict import has_prior
 from jaxeb.plot import canvas
@@ -28,19 +28,26 @@ def forest(
     labels: Iterable[Any] | None = None,
     level: float = 0.95,
     sort: bool | None = None,
+    transform: Callable[[np.ndarray], np.ndarray] | None = None,
+    no_effect: float | None = 0.0,
     ax: "Axes | None" = None,
 ) -> "Axes":
     """Draw each unit's raw and shrunken intervals, then the pooled and prediction intervals.
 
     The pooled interval is for the prior's centre, if all the units share one. The prediction
     interval is for a new unit's θ, at the average covariates and offset. An interval that runs off
-    the axis, as an infinite one does, ends in an arrow.
+    the axis, as an infinite one does, ends in an arrow. The shrunken numbers are written on the
+    right, and beyond them the raw ones in grey.
 
     Args:
         fit: The fit of one dataset.
         labels: One per unit, drawn as typed. Of over 60 units, a few evenly spaced ones are named.
         level: The intervals' probability.
         sort: Whether to order the units by their estimates. By default, if there are over 60.
+        transform: An increasing function to apply to all that is drawn. With `np.exp`, log ratios
+            are shown as ratios on a log axis.
+        no_effect: Where to draw a line, on θ's own scale. It is left out if it is `None`, or not
+            inside θ's range.
         ax: The matplotlib axes to draw on. By default, those of a new figure.
 
     Returns:
@@ -55,14 +62,21 @@ def forest(
     fit = canvas.one_dataset(fit)
     k = fit.data.shape[-1]
     texts, few = canvas.names(labels, k), k <= _MOST_ROWS
-    shrunken = _rows(fit.mean, *fit.interval(level))
-    raw = _raw_rows(fit, level, few)
-    summaries = _summaries(fit, level)
+    with np.errstate(over="ignore"):
+        shown = transform or np.positive
+        shrunken, raw = (
+            shown(_rows(fit.mean, *fit.interval(level))),
+            shown(_raw_rows(fit, level, few)),
+        )
+        summaries = {name: shown(row) for name, row in _summaries(fit, level).items()}
     by_size = not few if sort is None else sort
     order = np.argsort(-shrunken[0], kind="stable") if by_size else np.arange(k)
 
-    ax = canvas.axes(ax, (7, 1.3 + 0.27 * (k + len(summaries))) if few else (7, 5.5))
+    ax = canvas.axes(ax, (8.5, 1.3 + 0.27 * (k + len(summaries))) if few else (7, 5.5))
     ax.set(xscale=canvas.scale_for(fit.data, shrunken[0]), xlabel=fit.data.theta_name)
+    if transform is np.exp:
+        ax.set(xscale="log", xlabel="ratio")
+        ax.xaxis.set_major_formatter("{x:g}")
     _set_limits(ax, raw, shrunken, list(summaries.values()))
     y = np.arange(k, dtype=float)
     if few:
@@ -83,7 +97,9 @@ def forest(
     for place, (name, row) in zip(places, summaries.items(), strict=True):
         _summary(ax, place, row, diamond=0.3 * step * (name == "Pooled"))
     if (centre := canvas.common_centre(fit)) is not None:
-        ax.axvline(centre, color=PRIOR, ls="--", lw=0.8, zorder=1.8)
+        ax.axvline(float(shown(centre)), color=PRIOR, ls="--", lw=0.8, zorder=1.8)
+    if no_effect is not None and no_effect > fit.data.link.lowest:
+        ax.axvline(float(shown(no_effect)), color="0.2", lw=0.8, zorder=1.7)
 
     ticks = np.arange(k) if few else np.linspace(0, k - 1, 12 * (texts is not None)).astype(int)
     tags = [str(i) if texts is None else texts[i] for i in order[ticks]]
@@ -93,7 +109,10 @@ def forest(
     if not few:
         ax.set_ylabel(counted(k, "unit") + ", by estimate" * by_size)
     written = [*zip(y, shrunken[:, order].T, strict=True)] if few else []
-    _write(ax, [*written, *zip(places, summaries.values(), strict=True)])
+    _write(ax, [*written, *zip(places, summaries.values(), strict=True)], fit.data.is_scale)
+    if few:
+        known = [row for row in zip(y, raw[:, order].T, strict=True) if not np.isnan(row[1][0])]
+        _write(ax, known, fit.data.is_scale, 125, color="0.45")
 
     percent = f"{100 * float(level):.10g}% interval"
     entries = [
@@ -131,15 +150,8 @@ def _summaries(fit: Fit, level: float) -> dict[str, np.ndarray]:
     if canvas.common_centre(fit) is not None:
         estimated = fit.hyperparameters(level).get(fit.prior.centre_name)
         rows |= {} if estimated is None else {"Pooled": _rows(*estimated)}
-    units = fit._training or fit._units
-    observed = np.asarray(units.data.observed)
-    typical = {
-        name: np.asarray(x, float)[observed].sum(axis=0, keepdims=True) / max(observed.sum(), 1)
-        for name in ("covariates", "offset")
-        if (x := getattr(units, name)) is not None
-    }
-    new = fit.predict(**typical)
-    name = f"New unit, average {' and '.join(typical)}" if typical else "New unit"
+    name, new = typical_new_unit(fit)
+    name = name.capitalize()
     return rows | {name: _rows(new.mean, *new.interval(level))[:, 0]}
 
 
@@ -186,16 +198,18 @@ def _summary(ax: "Axes", y: float, row: np.ndarray, diamond: float) -> None:
         _bars(ax, np.array([y]), row[:, None], PRIOR, marker, linewidths=2)
 
 
-def _write(ax: "Axes", rows: list[tuple[float, np.ndarray]]) -> None:
+def _write(
+    ax: "Axes", rows: list[tuple[float, np.ndarray]], any_size: bool, gap: int = 8, **style: Any
+) -> None:
     """The numbers, to the right of the axes, with enough decimals to tell the limits apart."""
     widths = np.array([np.ptp(row) if np.isfinite(row).all() else 0 for _, row in rows])
     needed = 1 - np.floor(np.log10(np.where(widths > 0, widths, np.inf)))
     usual = np.median(needed[widths > 0]) + 1 if widths.any() else np.inf
     for (y, row), decimals in zip(rows, np.maximum(needed, max(usual, 0)), strict=True):
-        plain = decimals <= 7 and ax.get_xscale() != "log" and abs(row[0]) < 1e7
+        plain = decimals <= 7 and not any_size and abs(row[0]) < 1e7
         form = f"z.{int(decimals)}f" if plain else ".4g"
         estimate, lower, upper = (format(x, form) for x in row)
         text = f"{estimate}  [{lower}, {upper}]".replace("-", "−").replace("inf", "∞")
         if not np.isinf(row[1:]).all():
             place = {"xycoords": ("axes fraction", "data"), "textcoords": "offset points"}
-            ax.annotate(text, (1, y), (8, 0), va="center", fontsize="small", **place)  # type: ignore[arg-type]
+            ax.annotate(text, (1, y), (gap, 0), va="center", fontsize="small", **place, **style)  # type: ignore[arg-type]

@@ -43,7 +43,7 @@ def _first_device() -> Any:
 
 
 def rearranged(function: Callable[..., Any], *arrays: Any, size: int) -> Array:
-    """`function(xp, *arrays)`, which only moves elements, to give `size` of them.
+    """`function(xp, *arrays)`, which does little but move elements, to give `size` of them.
 
     If they are few, xp is NumPy, which need not compile anything for a new shape.
     """

@@ -78,8 +78,8 @@ def _described(x: Any) -> Any:
         return _described((x.node_data(), x.children()))
     if isinstance(x, tuple | list):
         return _described(type(x)), [_described(item) for item in x]
-    if inspect.isfunction(x) and not x.__closure__:
-        source = x.__code__.co_filename
+    if inspect.isfunction(x) and not (inner := inspect.unwrap(x)).__closure__:
+        source = inner.__code__.co_filename
     elif inspect.isclass(x):
         source = getattr(sys.modules.get(x.__module__), "__file__", None) or ""
     else:

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 
 from jaxeb.runtime import program_files
-from jaxeb.runtime.arrays import SETTINGS
+from jaxeb.runtime.arrays import SETTINGS, is_plain
 
 _KEPT = 48  # programs; each holds hundreds of the process's limited memory maps
 _QUIET_SECONDS = 3.0
@@ -28,6 +28,17 @@ def run(function: Callable[..., Any], fixed: tuple[Hashable, ...], *arguments: A
     return _program(function, fixed, structure, tuple(map(jax.typeof, leaves)), settings)(*leaves)
 
 
+def run_anywhere(function: Callable[..., Any], fixed: tuple[Hashable, ...], *arguments: Any) -> Any:
+    """The same, for arguments that may be traced or on any devices."""
+    plain = is_plain(arguments) and not jax.config.jax_disable_jit
+    return (run if plain else _jitted)(function, fixed, *arguments)
+
+
+@partial(jax.jit, static_argnums=(0, 1))
+def _jitted(function: Callable[..., Any], fixed: Any, *arguments: Any) -> Any:
+    return function(*fixed, *arguments)
+
+
 @lru_cache(_KEPT)
 def _program(function: Any, fixed: Any, structure: Any, types: Any, settings: Any) -> Any:
     name = program_files.name_for((function, fixed, structure), types)
@@ -40,12 +51,6 @@ def _program(function: Any, fixed: Any, structure: Any, types: Any, settings: An
         program = jax.jit(flat).lower(*shapes).compile(options)
     program_files.write(name, program)
     return program
-
-
-import json
-import os
-
-OPTIONS = json.loads(os.environ.get("OPT", "{}"))
 
 
 @contextlib.contextmanager

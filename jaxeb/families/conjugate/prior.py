@@ -15,9 +15,6 @@ class ConjugatePrior(Prior):
 
     spread_name: ClassVar[str]
 
-    is_normal_on_link: ClassVar[bool] = False
-    """Whether it is normal on the scale of whichever link the data have."""
-
     def design(self) -> Design:
         """The given parts of the regression."""
         raise NotImplementedError

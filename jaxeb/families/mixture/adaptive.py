@@ -11,6 +11,7 @@ from jaxeb.core.arrays import ArrayLike
 from jaxeb.core.checks import Check
 from jaxeb.core.pytree import static
 from jaxeb.distributions.links import IDENTITY, LINKS
+from jaxeb.families.covariances.prior import CovarianceMixturePrior
 from jaxeb.families.mixture import grids
 from jaxeb.families.mixture.components import WIDEST_ON_LINK, Components
 from jaxeb.families.mixture.free_weights import FreeWeights, declared_weights
@@ -19,6 +20,7 @@ from jaxeb.families.mixture.pilot import PilotEstimates
 from jaxeb.families.mixture.posteriors import MixturePosteriors
 from jaxeb.model.fields import NOT_NEGATIVE, declared, remembered_by_fit
 from jaxeb.model.learner import register
+from jaxeb.model.prior import Prior
 from jaxeb.model.terms import TermFields
 from jaxeb.model.units import Units
 from jaxeb.observations.base import Observation
@@ -37,6 +39,8 @@ class AdaptivePrior(FreeWeights, stored_as="AdaptivePrior"):
     around one centre, and 30 narrow normals that lie along the data. The narrow ones get weight
     only when the data insist. Unless `precision_trend` is given, it also decides whether the
     centre and scale follow the units' precision.
+
+    For `MultivariateNormal` data it is a mixture of normals around 0, with many covariances.
 
     Args:
         mean: The centre of the 14 normals, on θ's scale. By default it is a robust average.
@@ -84,6 +88,9 @@ class AdaptivePrior(FreeWeights, stored_as="AdaptivePrior"):
     @property
     def typical_sd(self) -> Array:
         return self.given["bandwidth"]
+
+    def suited_to(self, data: Observation) -> Prior:
+        return CovarianceMixturePrior() if data.event_ndim and not self.given else self
 
     def fixed_parts(self) -> tuple[bool, bool]:
         return self.mean is not None, self.weights is not None

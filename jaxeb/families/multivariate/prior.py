@@ -61,11 +61,6 @@ class MultivariateNormalPrior(Prior, stored_as="MultivariateNormalPrior"):
 
     def matched_to(self, units: Units) -> Self:
         prior, shape = super().matched_to(units), units.data.raw.shape
-        if units.predictors or units.clusters is not None:
-            raise ValueError(
-                "`covariates`, offsets and `clusters` are for scalar θ. Subtract known centres "
-                "from `y`, and add them back after."
-            )
         if prior.cov is not None:
             require_square(prior.cov, shape[-1])
         if prior.mean is None:

@@ -61,10 +61,15 @@ def heterogeneity(data: Normal, *, covariates: ArrayLike | None = None) -> Heter
     """
     require_kind(data, Normal)
     units = Units.of(data, covariates=covariates)
-    result = over_datasets(_heterogeneity, data.shape[:-1], units)
+    result = heterogeneity_of(units)
     if not is_traced(result) and np.isnan(gathered(result.q)).any():
         require(batched_checks, units, NormalPrior())
     return result
+
+
+def heterogeneity_of(units: Units) -> Heterogeneity:
+    """The test for `Normal` units. An invalid dataset gets NaN."""
+    return over_datasets(_heterogeneity, units.data.shape[:-1], units.padded_to_share() or units)
 
 
 def _heterogeneity(units: Units) -> Heterogeneity:

@@ -8,7 +8,7 @@ from jax import Array, lax
 from jaxeb.core.arrays import ArrayLike
 from jaxeb.core.checks import probability, require
 from jaxeb.core.functions import without_derivative
-from jaxeb.fitting.deciding import (
+from jaxeb.decisions.deciding import (
     Plan,
     Summary,
     crossable_message,
@@ -21,7 +21,7 @@ from jaxeb.fitting.deciding import (
 from jaxeb.fitting.result import Fit
 from jaxeb.runtime.arrays import is_traced
 
-_NO_DERIVATIVE = "Ranks move in steps, so their draws have no derivative. Differentiate `mean`."
+NO_DERIVATIVE = "Ranks move in steps, so their draws have no derivative. Differentiate `mean`."
 
 
 @functools.singledispatch
@@ -32,8 +32,8 @@ def discoveries(fit: Fit, /, *, level: ArrayLike = 0.05, threshold: ArrayLike = 
     their dataset is at most `level`. A θ exactly at the threshold makes either call wrong. Equally
     certain units are called together or not at all, and no call is more likely wrong than right.
 
-    If many effects may be exactly 0, fit a `ScaleMixturePrior` or a `PointNormalPrior`. The other
-    priors take every θ to have a sign.
+    The default prior, `ScaleMixturePrior` and `PointNormalPrior` allow for effects that are exactly
+    0. The other priors take every θ to have a sign.
 
     Args:
         fit: The result of `fit`.
@@ -51,7 +51,7 @@ def discoveries(fit: Fit, /, *, level: ArrayLike = 0.05, threshold: ArrayLike = 
         >>> eb.discoveries(eb.fit(eb.Normal([5.0, 1.0, -4.5, 2.5], se=1.0), prior))
         Array([ 1,  0, -1,  0], dtype=int32)
     """
-    _require_fit(fit)
+    require_fit(fit)
     level = fit._cast(probability("level", level))
     threshold = checked_threshold(fit, threshold)
     if is_traced(fit, threshold, level):
@@ -92,9 +92,9 @@ def ranks(
         >>> print(ranks.lower, ranks.upper)
         [1. 2. 4. 2.] [1. 3. 4. 3.]
     """
-    _require_fit(fit)
+    require_fit(fit)
     plan = Plan.of(fit, key, level, draws)
-    fit = without_derivative(_NO_DERIVATIVE, fit) if is_traced(fit) else fit
+    fit = without_derivative(NO_DERIVATIVE, fit) if is_traced(fit) else fit
     return fit._each(
         ranks_of, fit._training, shared=(key, fit._tail(level)), fixed=(plan, bool(descending))
     )
@@ -134,7 +134,7 @@ def total(
         >>> print(f"{gain.estimate:.1f} ± {gain.sd:.0f}")
         4.5 ± 1
     """
-    _require_fit(fit)
+    require_fit(fit)
     plan, weights = Plan.of(fit, key, level, draws), per_unit(fit, "weights", weights)
     return fit._each(
         total_of,
@@ -147,7 +147,8 @@ def total(
     )
 
 
-def _require_fit(fit: Any) -> None:
+def require_fit(fit: Any) -> None:
+    """Refuse anything but the result of `fit`."""
     if not isinstance(fit, Fit):
         raise ValueError(f"`fit` is a {type(fit).__name__}. Give the result of `eb.fit`.")
 

@@ -1,0 +1,39 @@
+"""A report is a list of lines and tables. Here it becomes plain text, or HTML for a notebook."""
+
+import html
+import textwrap
+from typing import TypeAlias
+
+Report: TypeAlias = list[str | list[list[str]]]
+"""A table is a list of columns, each of which starts with its title."""
+
+_WIDTH = 100
+
+
+def as_plain(report: Report) -> str:
+    """Long lines are wrapped, and columns are aligned."""
+    lines = []
+    for part in report:
+        if isinstance(part, str):
+            indent = " " * (part.find(": ") + 2) * part.startswith("check")
+            lines += textwrap.wrap(part, _WIDTH, subsequent_indent=indent) if indent else [part]
+        else:
+            padded = [[cell.rjust(max(map(len, column))) for cell in column] for column in part]
+            lines += ["  ".join(row) for row in zip(*padded, strict=True)]
+    return "\n".join(lines)
+
+
+def as_html(report: Report) -> str:
+    """Labels stay text: they are escaped, and a notebook's typesetter is told to skip them."""
+    element = lambda tag, text: f"<{tag}>{html.escape(text)}</{tag}>"
+    parts = []
+    for part in report:
+        if isinstance(part, str):
+            parts.append(element("p", part))
+            continue
+        rows = (
+            "".join(element("td" if number else "th", cell) for cell in row)
+            for number, row in enumerate(zip(*part, strict=True))
+        )
+        parts.append(f"<table>{''.join(f'<tr>{row}</tr>' for row in rows)}</table>")
+    return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'

@@ -1,0 +1,1 @@
+"""From the data that users hold to observations."""
