@@ -139,7 +139,7 @@ def speed(k=1_000_000):
             eb.BetaPrior(mean=0.5, dispersion=0.25),
         ),
     ]:
-        units, times = Units.of(data, None, None), []
+        units, times = Units.of(data), []
         for _ in range(2):
             start = time.process_time()
             z = Residuals.of(units, prior, []).z

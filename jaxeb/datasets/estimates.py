@@ -1,5 +1,8 @@
 """Estimates with standard errors."""
 
+import csv
+from importlib.resources import files
+
 import numpy as np
 
 
@@ -82,3 +85,21 @@ def bcg() -> dict[str, np.ndarray]:
         "y": np.log(a / (a + b)) - np.log(c / (c + d)),
         "se": np.sqrt(1 / a - 1 / (a + b) + 1 / c - 1 / (c + d)),
     }
+
+
+def commuting_zones() -> dict[str, np.ndarray]:
+    """How growing up in each of 595 US commuting zones changes a poor child's adult income.
+
+    From Chetty and Hendren (2018), "The impacts of neighborhoods on intergenerational mobility
+    II", Quarterly Journal of Economics 133, 1163-1228, as tabulated in the R package ebci (`cz`),
+    under the MIT licence.
+
+    Returns:
+        Columns `zone`, `state`, `y` (the effect of one year there on the income rank, in
+        percentiles), `se`, and `stayers` (the mean rank of children who never moved).
+    """
+    rows = list(
+        csv.DictReader((files(__package__) / "commuting_zones.csv").read_text().splitlines())
+    )
+    kinds = {"zone": str, "state": str, "y": float, "se": float, "stayers": float}
+    return {name: np.array([kind(row[name]) for row in rows]) for name, kind in kinds.items()}

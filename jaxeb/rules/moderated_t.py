@@ -1,6 +1,6 @@
 """t tests whose variances borrow strength from each other."""
 
-from collections.abc import Iterator
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -36,8 +36,11 @@ class ModeratedT(Pytree):
     s2_post: Array
     data: StudentT
 
-    def __iter__(self) -> Iterator[Array]:
-        return iter((self.t, self.df, self.p_value, self.s2_post))
+    def __len__(self) -> int:
+        return 4
+
+    def __getitem__(self, index: Any) -> Any:
+        return (self.t, self.df, self.p_value, self.s2_post)[index]
 
     @property
     def log_p_value(self) -> Array:

@@ -20,7 +20,7 @@ DAYS = np.array(["2020-01-01", "NaT", "2020-03-01"], "datetime64[D]")
 
 
 def read(covariates):
-    return Units.of(THREE, covariates, None).covariates
+    return Units.of(THREE, covariates=covariates).covariates
 
 
 @pytest.mark.parametrize(
@@ -94,7 +94,9 @@ def test_predict_refuses_other_columns(fit):
 
 
 def test_names_do_not_cause_a_compilation():
-    named, plain = (Units.of(THREE, x, None) for x in (pd.DataFrame({"x": [1, 2, 3]}), [1, 2, 3]))
+    named, plain = (
+        Units.of(THREE, covariates=x) for x in (pd.DataFrame({"x": [1, 2, 3]}), [1, 2, 3])
+    )
     assert jax.tree.structure(named) == jax.tree.structure(plain)
 
 
@@ -110,7 +112,7 @@ KNOWN = eb.NormalPrior(mean=0.0, variance=1.0)
         ("se", lambda x: eb.Normal(SERIES.to_frame().T, se=x)),
         ("where", lambda x: eb.Normal(SERIES, se=1, where=x > 0)),
         ("offset", lambda x: eb.fit(LABELLED, KNOWN, offset=x)),
-        ("covariates", lambda x: Units.of(LABELLED, x.to_frame(), None)),
+        ("covariates", lambda x: Units.of(LABELLED, covariates=x.to_frame())),
         ("groups", lambda x: eb.fit_groups(LABELLED, KNOWN, x)),
         ("threshold", lambda x: eb.discoveries(eb.fit(LABELLED, KNOWN), threshold=x)),
         ("target", lambda x: eb.james_stein(LABELLED, target=x)),
@@ -123,7 +125,7 @@ def test_one_index_in_two_orders_is_refused(name, call):
 
 def test_arguments_must_agree_with_each_other_too():
     with pytest.raises(ValueError, match="`offset` has the labels of `covariates`"):
-        Units.of(THREE, SERIES.to_frame(), SERIES[::-1])
+        Units.of(THREE, covariates=SERIES.to_frame(), offset=SERIES[::-1])
 
 
 def test_an_unrelated_index_is_matched_by_position():

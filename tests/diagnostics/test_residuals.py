@@ -38,11 +38,11 @@ def note(fit):
 
 
 def bracket(data, prior, covariates=None):
-    return Predictive.of(Units.of(data, covariates, None), prior, np.arange(K)).bracket()
+    return Predictive.of(Units.of(data, covariates=covariates), prior, np.arange(K)).bracket()
 
 
 def residuals(data, prior):
-    return Residuals.of(Units.of(data, None, None), prior, [])
+    return Residuals.of(Units.of(data), prior, [])
 
 
 def assert_scores(actual, law, value, atol):
@@ -71,7 +71,6 @@ def test_a_true_prior_prints_no_check():
 def test_a_wrong_shape_names_the_prior_to_try(truth, words):
     fit = regression(TRUTHS[truth])
     assert words in note(fit)
-    assert "takes no `covariates`" in note(fit)
     assert str(fit) == str(fit)
 
 

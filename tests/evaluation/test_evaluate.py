@@ -303,7 +303,7 @@ def test_progress_is_shown_on_a_terminal_only(monkeypatch, terminal):
         ({"truth": [1, -1, 1], "design": COUNTS}, r"`truth\[1\]` is -1"),
         ({"truth": eb.NormalPrior(mean=0.0, variance=1.0, coef=[1.0])}, "function from a key"),
         ({"truth": eb.NormalPrior(mean=[0.0, 1.0], variance=[1.0] * 3)}, "its own axis"),
-        ({"truth": eb.NormalPrior(), "design": COUNTS}, "`design` is a Poisson"),
+        ({"truth": eb.BetaPrior(), "design": COUNTS}, "`design` is a Poisson"),
     ],
 )
 def test_bad_input_is_refused(changes, message):

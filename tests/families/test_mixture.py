@@ -186,7 +186,7 @@ def test_smoothed_prior_for_variances_matches_dense_quadrature():
 
 def test_draws_from_a_smoothed_prior_follow_its_link():
     prior = eb.NonparametricPrior(support=[1.0, 100.0], weights=[0.75, 0.25], bandwidth=0.5)
-    matched = prior.matched_to(Units.of(eb.Poisson([0, 1, 4, 9]), None, None))
+    matched = prior.matched_to(Units.of(eb.Poisson([0, 1, 4, 9])))
     logs = np.log(jax.jit(lambda key: matched.sample(key, (4000,)))(jax.random.key(1)))
     cdf = lambda x: stats.norm.cdf(column(x), np.log([1, 100]), 0.5) @ [0.75, 0.25]
     assert stats.kstest(logs, cdf).pvalue > 0.01
@@ -320,7 +320,10 @@ def test_an_estimated_mean_does_not_make_discoveries_of_null_effects():
         (lambda: eb.LogSplinePrior(support=[2, 1, 3], basis_size=1), r"support\[1\]"),
         (lambda: eb.LogSplinePrior(support=[1, 2, 3]), "`basis_size` is 5"),
         (lambda: eb.fit(LYMPH, eb.ScaleMixturePrior()), "for Normal data"),
-        (lambda: eb.fit(EFFECTS, eb.PointNormalPrior(), covariates=SPARSE["se"]), "offset="),
+        (
+            lambda: eb.fit(EFFECTS, eb.PointNormalPrior(), covariates=0 * np.array(SPARSE["se"])),
+            "collinear",
+        ),
         (lambda: eb.fit(EFFECTS, eb.ScaleMixturePrior(), optimizer=optax.sgd(1.0)), "own solver"),
         (
             lambda: eb.fit(eb.Poisson([0, 1, 4, 9]), eb.NonparametricPrior.empirical([1, -1] * 3)),

@@ -257,7 +257,7 @@ def with_matrix(matrix):
         (lambda: eb.MultivariateNormalPrior(cov=[[0, 1e-9], [1e-9, 1]]), "semidefinite"),
         (lambda: eb.MultivariateNormalPrior(cov=1.0), "must end in"),
         (lambda: fit(Y[0], COV, prior=eb.MultivariateNormalPrior(mean=[0, 0, 0])), "coordinate"),
-        (lambda: fit(Y[0], COV, covariates=np.arange(K)), "no `covariates`"),
+        (lambda: fit(Y[0], COV, covariates=np.arange(K)), "are for scalar θ"),
         (lambda: fit(Y[0], COV, hyperprior=jnp.negative), "scalar spread"),
         (lambda: fit(Y[0], COV, prior=eb.NormalPrior()), "for Normal"),
         (lambda: fit(Y, COV).predict(offset=1.0), "for scalar θ"),

@@ -79,7 +79,7 @@ def test_a_heavy_tailed_prior_gives_two_peaked_posteriors():
         (lambda: Counts([1, 2], exposur=1), TypeError, "exposur"),
         (lambda: Student(scale=-1.0), ValueError, "`scale` is -1"),
         (lambda: eb.fit(OWN, eb.NormalPrior()), ValueError, "for Normal data"),
-        (lambda: eb.fit(OWN, Gamma(), covariates=PUMPS["hours"]), ValueError, "no field `coef`"),
+        (lambda: eb.fit(OWN, Gamma(), clusters=np.arange(10) // 2), ValueError, "built-in prior"),
     ],
 )
 def test_mistakes_are_named(call, error, message):

@@ -251,7 +251,7 @@ def test_what_is_stored_does_not_share_the_callers_memory(size):
     buffer = aligned_empty((size,), np.dtype("float32"))
     buffer[:] = 1
     data = eb.Normal(buffer, se=buffer, where=buffer)
-    stored = Units.of(data, buffer[:, None], buffer), eb.NormalPrior(mean=buffer)
+    stored = Units.of(data, covariates=buffer[:, None], offset=buffer), eb.NormalPrior(mean=buffer)
     buffer[:] = 0
     assert all(np.all(x == 1) for x in jax.tree.leaves(stored))
 

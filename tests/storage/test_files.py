@@ -40,8 +40,17 @@ def path(tmp_path):
     return tmp_path / "fit.jaxeb"
 
 
+def vectors_whole(fit):
+    """The fit's table, with a vector's coordinates side by side as the stored answers have them."""
+    table = fit.table()
+    if not fit.data.event_ndim:
+        return table
+    names = ("raw", "estimate", "sd", "lower", "upper")
+    return {x: np.stack([v for k, v in table.items() if k.startswith(x)], -1) for x in names}
+
+
 def assert_answers(fit, answers):
-    table, sd = fit.table(), np.array(answers["sd"])
+    table, sd = vectors_whole(fit), np.array(answers["sd"])
     for column, values in answers.items():
         assert np.max(np.abs(table[column] - np.array(values)) / sd) < 0.002, column
 

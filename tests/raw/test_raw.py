@@ -1,0 +1,128 @@
+"""Effect sizes, linear models and rows with ids, against metafor, SciPy and NumPy."""
+
+import json
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy import stats
+
+import jaxeb as eb
+
+SIZES = json.loads((Path(__file__).parents[1] / "reference/structured.json").read_text())[
+    "effect_sizes"
+]
+ARMS = {
+    "mean": [5.0, 1.0],
+    "sd": [2, 3],
+    "n": [9, 1],
+    "control_mean": 4,
+    "control_sd": 1,
+    "control_n": 20,
+}
+
+
+@pytest.mark.parametrize("name", SIZES)
+def test_effects_match_escalc(name):
+    case = dict(SIZES[name])
+    y, se = case.pop("y"), case.pop("se")
+    data = getattr(eb.effects, name)(**case)
+    assert_allclose(data.y, y, atol=2e-6)
+    assert_allclose(data.se, se, rtol=2e-6)
+    if "events" in case:
+        assert_array_equal(data.observed, np.add(case["events"], case["control_events"]) > 0)
+
+
+def test_a_difference_is_welchs_and_a_lift_is_the_delta_methods():
+    data = eb.effects.difference(**ARMS)
+    right = stats.ttest_ind_from_stats(5, 2, 9, 4, 1, 20, equal_var=False)
+    assert_allclose(2 * stats.t.sf(data.y[0] / data.se[0], data.df[0]), right.pvalue, rtol=1e-5)
+    assert data.observed.tolist() == [True, False]
+    lift = eb.effects.relative_lift(**ARMS)
+    assert_allclose(
+        [lift.y[0], lift.se[0]], [0.25, 1.25 * (4 / 9 / 25 + 1 / 20 / 16) ** 0.5], rtol=1e-6
+    )
+
+
+def table(events):
+    return eb.effects.log_odds_ratio(events, 10, control_events=2, control_trials=10)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: table([1, 11]), r"`events\[1\]` is 11: it is more"),
+        (lambda: table([1, -1]), r"`events\[1\]` is -1"),
+        (lambda: eb.effects.difference(**ARMS | {"sd": [-1, 1]}), r"`sd\[0\]` is -1"),
+        (lambda: eb.effects.relative_lift(**ARMS | {"control_mean": 0}), "positive"),
+        (lambda: eb.aggregate([1.0, 2.0], [0, 3], size=3), r"`ids\[1\]` is 3"),
+        (lambda: eb.aggregate([1.0, 2.0], [0, 2**32], size=3), r"`ids\[1\]`"),
+        (lambda: eb.aggregate([1.0, 2.0], [0, 0.5], size=3), "integer id"),
+        (lambda: eb.linear_models([[1, 2, 3]], [[1, 2], [1, 2], [1, 2]]), "collinear"),
+        (lambda: eb.linear_models([[1, 2, 3]], [[1], [1]]), "for each sample"),
+    ],
+)
+def test_impossible_input_is_refused(call, message):
+    with pytest.raises(ValueError, match=message):
+        call()
+
+
+def test_traced_bad_input_makes_a_fit_invalid():
+    status = lambda data: eb.fit(data, eb.NormalPrior(mean=0.0, variance=1.0)).status
+    assert jax.jit(lambda x: status(table(x)))(jnp.array([1.0, 11.0])) == eb.Status.INVALID_INPUT
+    by_ids = lambda ids: status(eb.aggregate(jnp.ones(2), ids, size=2).normal())
+    assert jax.jit(by_ids)(jnp.array([0, 2])) == eb.Status.INVALID_INPUT
+
+
+def test_linear_models_match_least_squares_with_weights_and_gaps():
+    rng = np.random.default_rng(0)
+    design = pd.DataFrame({"one": 1, "treated": np.arange(8) % 2, "age": rng.uniform(40, 60, 8)})
+    y, weights = rng.normal(10, 1, (40, 8)), rng.uniform(0.2, 5, (40, 8))
+    y[1, :2] = y[2, 1::2] = np.nan  # row 2 has no treated sample
+    models = eb.linear_models(y, design, weights=weights)
+    test = models.test("treated")
+    for i in range(40):
+        seen = ~np.isnan(y[i])
+        x, root = design.to_numpy()[seen], np.sqrt(weights[i, seen])
+        coef, _, rank, _ = np.linalg.lstsq(x * root[:, None], y[i, seen] * root)
+        df, known = seen.sum() - rank, [True, i != 2, True]
+        s2 = np.sum((root * (y[i, seen] - x @ coef)) ** 2) / df
+        assert_allclose(np.asarray(models.coef)[i], np.where(known, coef, np.nan), atol=2e-4)
+        assert_allclose(
+            np.asarray([models.variances.s2, models.variances.df])[:, i], [s2, df], rtol=2e-4
+        )
+        if i != 2:
+            variance = np.linalg.inv(x.T * weights[i, seen] @ x)[1, 1] * np.asarray(test.s2_post)[i]
+            assert_allclose(np.asarray(test.t)[i], coef[1] / variance**0.5, rtol=1e-3, atol=1e-4)
+    assert_array_equal(test.data.observed, np.arange(40) != 2)
+    assert_allclose(test.data.y / test.data.se, test.t, rtol=1e-6)
+
+
+def test_merged_batches_keep_their_digits_around_a_large_mean():
+    rng = np.random.default_rng(1)
+    ids = rng.integers(0, 6, 600)
+    values = (1e6 + ids + rng.normal(size=600)).astype("float32")
+    sums = eb.aggregate(values[:0], ids[:0], size=7)
+    for rows in np.split(np.arange(600), 30):
+        sums += eb.aggregate(values[rows], ids[rows], size=7)
+    exact = pd.Series(values.astype(float)).groupby(ids)
+    assert_allclose(sums.mean[:6], exact.mean(), atol=0.04)
+    assert_allclose(sums.variance, np.average(exact.var(), weights=exact.size() - 1), rtol=1e-4)
+    assert_array_equal(sums.poisson().observed, np.arange(7) < 6)
+    faded = sums.decayed(0.25)
+    assert_allclose([faded.variance, faded.count.sum()], [sums.variance, 150], rtol=1e-5)
+
+
+def test_encoding_leaves_each_row_out():
+    rng = np.random.default_rng(2)
+    ids = rng.integers(0, 60, 150)
+    values = rng.normal(size=60)[ids] + rng.normal(size=150)
+    sums = eb.aggregate(values, ids, size=60)
+    prior = eb.fit(sums.normal(), eb.NormalPrior(), method="reml").prior
+    ratio, others = sums.variance / prior.variance, (ids == ids[:, None]) ^ np.eye(150, dtype=bool)
+    right = (ratio * prior.mean + others @ values) / (ratio + others.sum(axis=1))
+    assert_allclose(eb.encode(values, ids, size=60), right, atol=1e-4)

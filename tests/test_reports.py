@@ -1,0 +1,67 @@
+"""Robust intervals, printing for notebooks, and choices in long tables."""
+
+import json
+from pathlib import Path
+
+import jax
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose
+
+import jaxeb as eb
+
+EBCI = json.loads((Path(__file__).parent / "reference/ebci.json").read_text())
+KEY = jax.random.key(0)
+
+
+def test_robust_intervals_match_ebci():
+    zones = eb.datasets.commuting_zones()
+    slope, intercept = np.polyfit(zones["stayers"], zones["y"], 1, w=1 / zones["se"])
+    prior = eb.NormalPrior(mean=intercept, coef=[slope], variance=EBCI["variance"])
+    fit = eb.fit(eb.Normal(zones["y"], se=zones["se"]), prior, covariates=zones["stayers"])
+    lower, upper = eb.robust_interval(fit, 0.9)
+    assert_allclose((lower + upper) / 2, EBCI["estimate"], atol=2e-5)
+    assert_allclose((upper - lower) / 2, EBCI["half_length"], rtol=1e-3)
+    with pytest.raises(ValueError, match="is for `Normal` data with a `NormalPrior`"):
+        eb.robust_interval(eb.fit(eb.Poisson([1, 2]), eb.GammaPrior(mean=1.0, dispersion=1.0)))
+
+
+def test_a_printed_meta_analysis_has_what_a_paper_reports():
+    trials = eb.datasets.bcg()
+    fit = eb.fit(eb.Normal(trials["y"], se=trials["se"]), eb.NormalPrior(), method="reml")
+    words = " ".join(str(fit).split())
+    # metafor's: the pooled log risk ratio, the variance with its limits, and the prediction.
+    for part in (
+        "mean -0.7145 -1.067 -0.3622",
+        "variance 0.3132 0.1197 1.111",
+        "new unit -0.7145 -1.867 0.4376",
+        "Q = 152.2",
+    ):
+        assert part in words
+
+
+@pytest.fixture(scope="module")
+def grouped():
+    data = eb.Normal([0.0, 50.0, 9.0, 70.0, 5.0, 60.0, 1.0, 65.0], se=0.05)
+    return eb.fit_groups(data, eb.NormalPrior(), ["<b>$a$</b>", "z"] * 4, method="reml")
+
+
+def test_labels_stay_text_in_a_notebook(grouped):
+    assert "&lt;b&gt;$a$&lt;/b&gt;" in grouped._repr_html_()
+    x = pd.DataFrame({"<i>": [0, 1, 3, 2, 5, 4]})
+    page = eb.fit(
+        eb.Normal(x["<i>"] ** 2, se=1.0), eb.NormalPrior(), covariates=x, method="reml"
+    )._repr_html_()
+    assert "<td>&lt;i&gt;</td>" in page
+
+
+def test_choices_in_a_long_table_stay_within_each_group(grouped):
+    chances = eb.best(grouped, KEY, among=[0, 0, 0, 0, 1, 1, 1, 1])
+    assert_allclose(chances.probability, [0, 0, 1, 1, 1, 0, 0, 1], atol=1e-6)
+    gaps = eb.contrast(grouped, KEY, against=[2, 1] * 4)
+    assert_allclose(gaps.estimate, [-9, 0, 0, 20, -4, 10, -8, 15], atol=0.01)
+    with pytest.raises(ValueError, match=r"`against\[1\]` is a row of another group"):
+        eb.contrast(grouped, KEY, against=0)
+    lower, upper = eb.robust_interval(grouped)
+    assert_allclose(upper - lower, 2 * 1.96 * 0.05, rtol=2e-3)
