@@ -46,7 +46,8 @@ def compare(
         >>> rng = np.random.default_rng(0)
         >>> x = rng.normal(size=100)
         >>> data = eb.Normal(2 * x + rng.normal(size=100), se=0.5)
-        >>> models = {"plain": eb.NormalPrior(), "with x": {"prior": eb.NormalPrior(), "covariates": x}}
+        >>> prior = eb.NormalPrior()
+        >>> models = {"plain": prior, "with x": {"prior": prior, "covariates": x}}
         >>> table = eb.compare(data, models, jax.random.key(0))
         >>> (table["gap"] > 2 * table["se"]).tolist()
         [True, False]

@@ -82,7 +82,7 @@ def _limits(
 
 def _missed(bias: Array, critical: Array) -> Array:
     """The chance that a standard normal with this mean falls outside ±critical."""
-    return sum(normal_tail_and_density(critical + side * bias)[0] for side in (-1, 1))
+    return normal_tail_and_density(critical - bias)[0] + normal_tail_and_density(critical + bias)[0]
 
 
 def _worst_miss(critical: Array, rms: Array) -> Array:

@@ -54,6 +54,7 @@ class Tabulated(Component):
 
     def moments(self) -> tuple[Array, Array]:
         """On the link's scale, in units."""
+        assert self.variances is not None
         mean = jnp.sum(self.weights * self.means, axis=0) / self.unit
         squares = (self.means / self.unit - mean) ** 2 + self.variances
         return mean, jnp.sum(self.weights * squares, axis=0)

@@ -1,6 +1,6 @@
 """The result of `fit`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -114,7 +114,7 @@ class Fit(FitState, stored_as="Fit"):
         the width of the 68% interval, which exists even where a variance's own sd does not. A
         mixture's weights are left to `hyperparameters`. In a batch, rows are the last axis.
         """
-        found = (
+        found: Iterator[Intervals] = (
             gathered(self.hyperparameters(x)) if has_rows(self.prior) else {}
             for x in (level, ONE_SD)
         )
@@ -262,7 +262,7 @@ class Fit(FitState, stored_as="Fit"):
 
     def _padded(self, *others: Any) -> "Fit | None":
         units = None if is_traced(self._learned, others) else self._units.padded_to_share()
-        return units and self._replace(_units=units)
+        return None if units is None else self._replace(_units=units)
 
     def _whole(self, member: Callable[..., Any], **options: Any) -> Any:
         """`_each`, for a member that describes a whole dataset. Sizes share its code."""

@@ -72,7 +72,7 @@ def is_testable(fit: FitState) -> bool:
 
 
 def follows_precision(fit: FitState, residuals: Residuals) -> bool:
-    """Whether the residuals' centre or size goes with precision, in a fit that has no such trend."""
+    """Whether the residuals' centre or size goes with precision, in a fit with no such trend."""
     if not fit.data.has_precision or "trend_coef" in fit.prior.given:
         return False
     z, precision = residuals.z, np.asarray(residuals.model.data.log_precision)[residuals.kept]

@@ -84,7 +84,7 @@ def fit_groups(
     prior = model_for(data, prior).with_trend(precision_trend, data, clusters)
     if groups is None:
         raise ValueError("`fit_groups` needs `groups`: a label for each row.")
-    columns = {
+    columns: dict[str, Any] = {
         "covariates": covariates,
         "offset": offset,
         "scale_covariates": scale_covariates,

@@ -178,7 +178,7 @@ class GroupedFit(Mapping[Any, Fit]):
             require_rows(data)
             if groups is None:
                 raise ValueError("`predict` needs `groups`: a label for each row of `data`.")
-        columns = {
+        columns: dict[str, Any] = {
             "covariates": covariates,
             "offset": offset,
             "scale_covariates": scale_covariates,

@@ -142,7 +142,7 @@ def register(observation: type[Observation], prior: type[Prior], learner: Learne
 
 
 def learner_for(units: Units, prior: Prior) -> Learner:
-    """The first learner for these data and this prior that takes the terms, or else the fallback."""
+    """The first learner for this pair that takes the units' terms, or else the fallback."""
     data = units.data
     for learner in registered(type(data), type(prior)):
         if learner.takes(units):

@@ -196,9 +196,8 @@ class Prior(Pytree):
     @property
     def terms(self) -> Terms:
         """Its given coefficients."""
-        return Terms(
-            *(getattr(self, name) for name in TERM_FIELDS[:4]), self._precisions, self._base
-        )
+        fields = {name: getattr(self, name) for name in COEFFICIENTS}
+        return Terms(**fields, precisions=self._precisions, base=self._base)
 
     def separated(self, units: Units) -> tuple[Self, Units, Terms | None]:
         """The prior and one dataset's cleaned units as a learner sees them, and the terms.

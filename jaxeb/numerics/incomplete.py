@@ -76,7 +76,7 @@ def tail_and_density(
 def log_tail_and_density(
     z: Array, a: Array, b: Array | None, side: Array | int
 ) -> tuple[Array, Array, Array]:
-    """The logarithms of the first two, accurate where they would underflow, and the last's slope."""
+    """The logs of the first two, accurate where they would underflow, and the second's slope."""
     outward, log_height, ratio, slope = _outer_tail(z, a, b)
     outer = log_height + jnp.log(ratio)
     return jnp.where(outward == side, outer, jnp.log1p(-jnp.exp(outer))), log_height, slope

@@ -196,8 +196,8 @@ def require_square(cov: ArrayLike, size: int, name: str = "cov") -> None:
     """Refuse what is too large, or would broadcast to a matrix that the user did not mean."""
     if size > MAX_DIMENSION:
         raise ValueError(
-            f"`{name}` would be for {size} coordinates; the limit is {MAX_DIMENSION}. Units go along "
-            "the axis before the last, (..., k, d). Fit larger vectors in blocks of coordinates."
+            f"`{name}` would be for {size} coordinates; the limit is {MAX_DIMENSION}. Units go "
+            "along the axis before the last, (..., k, d). Fit larger vectors in blocks of coordinates."
         )
     if (shape := shape_of(name, cov))[-2:] != (size, size):
         raise ValueError(

@@ -153,10 +153,8 @@ def _draw_prior(
         else:
             peak = _draw_stems(ax, model, law.points[atoms], law.weights[atoms], edges, top)
             entries.append((canvas.swatch(PRIOR), "fitted prior's point masses"))
-            weight, law = (
-                law.weights[~atoms].sum(),
-                HostMixture(law.shift, *(x[~atoms] for x in law[1:4]), law.scale),
-            )
+            rest: Any = {x: getattr(law, x)[~atoms] for x in ("points", "sds", "weights")}
+            weight, law = law.weights[~atoms].sum(), law._replace(**rest)
             name = "the rest of it"
     if weight > 0:
         scale = ax.xaxis.get_transform()

@@ -38,7 +38,8 @@ def funnel(fit: Fit, *, ax: "Axes | None" = None) -> "Axes":
     fit = canvas.one_dataset(fit)
     if not fit.data.has_precision:
         raise ValueError(
-            f"A funnel plot needs an `se`, `exposure` or `trials`, which {type(fit.data).__name__} data lack."
+            "A funnel plot needs an `se`, `exposure` or `trials`, which "
+            f"{type(fit.data).__name__} data lack."
         )
     raw, height = canvas.raw_estimates(fit), np.exp(np.asarray(fit.data.log_precision, float))
     usable = np.flatnonzero(np.isfinite(raw))

@@ -63,7 +63,7 @@ def forest(
     k = fit.data.shape[-1]
     texts, few = canvas.names(labels, k), k <= _MOST_ROWS
     with np.errstate(over="ignore"):
-        shown = transform or np.positive
+        shown: Any = transform or np.positive
         shrunken, raw = (
             shown(_rows(fit.mean, *fit.interval(level))),
             shown(_raw_rows(fit, level, few)),

@@ -68,7 +68,7 @@ def difference(
     control_sd: ArrayLike,
     control_n: ArrayLike,
 ) -> StudentT:
-    """The treated arm's mean less the control's, with Welch's standard error and degrees of freedom.
+    """The treated arm's mean less the control's, with Welch's se and degrees of freedom.
 
     A study is unobserved if an arm has fewer than two subjects.
 
@@ -206,7 +206,7 @@ def _lift_checks(columns: Columns) -> list[Check]:
 
 
 def _arms(columns: Columns) -> tuple[list[Array], Array]:
-    """The means, sds and sizes, treated arm first, with harmless values where there is no spread."""
+    """The means, sds and sizes, treated arm first, and harmless where there is no spread."""
     where = _has_spread(columns)
     names = (arm + name for name in ("mean", "sd", "n") for arm in _ARMS)
     return [jnp.where(where, columns[name], 2) for name in names], where

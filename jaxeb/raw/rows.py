@@ -170,7 +170,7 @@ def _rows(values: Any, ids: Any, size: int, where: Any) -> _Rows:
 
 def _aggregated(rows: _Rows) -> Aggregate:
     sums = over_datasets(_sums, rows.values.shape[:-1], rows)
-    if not is_traced(sums) and np.isnan(sums._origin).any():
+    if not is_traced(sums) and np.isnan(np.asarray(sums._origin)).any():
         require(_Rows.checks, rows)
     return sums
 

@@ -111,8 +111,10 @@ def read(name: str | None) -> Any:
         if hashlib.sha256(name.encode() + whole[32:]).digest() == whole[:32]:
             if b"lapack" in whole:  # JAX links LAPACK only when it lowers a call
                 jax.jit(jax.lax.linalg.cholesky).lower(np.eye(2, dtype=np.float32))
-            parts, devices = pickle.loads(whole[32:]), jax.local_devices()[:1]
-            program = serialize_executable.deserialize_and_load(*parts, execution_devices=devices)
+            code, inputs, outputs = pickle.loads(whole[32:])
+            program = serialize_executable.deserialize_and_load(
+                code, inputs, outputs, execution_devices=jax.local_devices()[:1]
+            )
             with contextlib.suppress(OSError):
                 (place / name).touch()
             return program

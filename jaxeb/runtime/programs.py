@@ -24,7 +24,7 @@ _EFFORT = {
 def run(function: Callable[..., Any], fixed: tuple[Hashable, ...], *arguments: Any) -> Any:
     """`function(*fixed, *arguments)`, compiled, for concrete arrays on the default device."""
     leaves, structure = jax.tree.flatten(arguments)
-    settings = tuple(setting.value for setting in SETTINGS)
+    settings = tuple(setting.value for setting in SETTINGS if setting is not jax.log_compiles)
     return _program(function, fixed, structure, tuple(map(jax.typeof, leaves)), settings)(*leaves)
 
 

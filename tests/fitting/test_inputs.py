@@ -168,7 +168,7 @@ def fit_with(prior=PRIOR, **options):
         (lambda: eb.half_normal(0), "`scale` is 0"),
         (lambda: eb.fit(eb.Normal(Y[:, None], se=1), PRIOR), "flatten a column"),
         (lambda: eb.fit(Y, PRIOR), "must be an observation"),
-        (lambda: eb.fit(eb.Poisson(SE), PRIOR), "for Normal data"),
+        (lambda: eb.fit(eb.SampleVariance(SE, df=3), PRIOR), "for Normal data"),
         (fit_with(eb.NormalPrior), "instance of a prior"),
         (fit_with(eb.NormalPrior(mean=Y)), "use `offset=`"),
         (fit_with(eb.NormalPrior(coef=[1.0])), "no `covariates`"),

@@ -266,7 +266,7 @@ def test_a_similar_table_compiles_nothing(caplog):
         assert fit.shrinkage.shape == (40,)
         assert "40 rows" in str(fit)
         assert "Compiling" not in caplog.text
-        normal(other[:39])
+        eb.Normal(np.zeros((3, 39)), se=1.0)
         assert "Compiling" in caplog.text  # so the log does show them
     finally:
         jax.config.update("jax_log_compiles", False)

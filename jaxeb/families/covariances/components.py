@@ -39,8 +39,8 @@ class Conditionals(NamedTuple):
 
     Attributes:
         gains: Their log likelihoods less that of no effect, `(m, k)`.
-        loadings: Of shape `(r, m, d, k)`. θ is their sum, each times its score plus a standard normal.
-        scores: Of shape `(r, m, 1, k)`.
+        loadings: Of shape `(r, m, d, k)`. θ is their sum, each times a normal with variance 1.
+        scores: Those normals' means, of shape `(r, m, 1, k)`.
     """
 
     gains: Array

@@ -89,7 +89,7 @@ class NormalKernel(Kernel):
     centre: Array
     origin: Array
     unit: Array
-    anchor: Array | None = None
+    anchor: Any = None
 
     @classmethod
     def of(cls, data: Observation, centre: Array, unit: Array) -> Self:

@@ -75,7 +75,7 @@ class LaplaceLearner(Learner):
         peak = likelihood.at(x)
         root = inverse_cholesky(peak.curvature()) if x.size else jnp.zeros((0, 0), x.dtype)
         node, one = peak.node(), jnp.ones(1, x.dtype)
-        nodes = jax.tree.map(lambda x: x[None], node), one, None
+        nodes: tuple[Node, Array, Array | None] = jax.tree.map(lambda x: x[None], node), one, None
         if model.integrates and x.size:
             nodes = _integrate(peak, root, options.length <= _FEW_UNITS)
         learned = FittedLaplace(pooled, model, node, root, *nodes)
@@ -124,7 +124,7 @@ def _integrate(peak: Solution, root: Array, fine: bool) -> tuple[Node, Array, Ar
 
 @functools.cache
 def _rule(size: int, fine: bool) -> tuple[np.ndarray, np.ndarray]:
-    """Points for a density that is roughly standard normal, nearest first, and their log volumes."""
+    """Points for a roughly standard normal density, nearest first, and their log volumes."""
     if size == 1 or (size == 2 and fine):
         nodes, weights = hermegauss(9 if size == 2 else 17 if fine else 5)
         index = np.indices([len(nodes)] * size).reshape(size, -1).T

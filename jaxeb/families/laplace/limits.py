@@ -14,7 +14,6 @@ from jaxeb.distributions.normal import Gaussian
 from jaxeb.families.laplace.likelihood import Node
 from jaxeb.families.laplace.model import Model
 from jaxeb.model.learner import Intervals
-from jaxeb.model.prior import Prior
 from jaxeb.numerics.linalg import matmul, squared_norms
 
 _BLUR = 0.5  # the share of x's sd that fills the gaps between the nodes
@@ -69,7 +68,7 @@ def _natural(model: Model, x: Array) -> Array:
 
 
 def field_limits(
-    fitted: Any, mix: Callable[[Family], Mixture], filled: Prior, tail: Array
+    fitted: Any, mix: Callable[[Family], Mixture], filled: Any, tail: Array
 ) -> Intervals:
     """Posterior quantiles under "bayes", and Wald limits in x under a plug-in method."""
     model, peak, sides = fitted.model, fitted.peak, jnp.array([[-1], [1]], tail.dtype)

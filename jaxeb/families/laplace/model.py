@@ -1,7 +1,7 @@
 """One dataset's model in working units, as a function of the vector x that a search moves.
 
 x holds whichever of these are estimated: the spread, the scale's coefficients, and the clusters'
-variances. A variance is its floor times exp(x), or for a plug-in method exp(x) − 1, which reaches 0.
+variances. A variance is its floor times exp(x). For a plug-in method it is exp(x) − 1, to reach 0.
 """
 
 from typing import Any, NamedTuple, Self
@@ -117,7 +117,7 @@ class Model(Pytree, stored_as="laplace model"):
         """The least and greatest x."""
         least = -20 if self.integrates else 0
         ends = np.repeat([[least, 40], [-6, 6], [least, 40]], self.sizes, axis=0)
-        return tuple(ends.T.astype(self.unit.dtype))  # type: ignore[return-value]
+        return tuple(ends.T.astype(self.unit.dtype))
 
     def grown(self, x: Array) -> Array:
         """A variance over its floor."""

@@ -28,8 +28,8 @@ from jaxeb.observations.base import Observation
 # The point mass at 0, the normals around the centre, and the narrow normals along the data.
 _SIZES = (1, 14, 30)
 _PSEUDO_UNITS = (0.3, 2.2, 0.6)
-_HIDDEN = 0.4
-_NEAR = 2.5
+_HIDDEN = 0.4  # about the share of small effects that calls treat as zeros
+_NEAR = 2.5  # the square of a small effect, in typical standard errors
 
 
 class AdaptivePrior(FreeWeights, stored_as="AdaptivePrior"):
@@ -168,6 +168,7 @@ class AdaptivePrior(FreeWeights, stored_as="AdaptivePrior"):
         # Zeros hide among small effects, so some of those count as zeros.
         at_null = ~units.data.observed | (point == (0 if units.offset is None else units.offset))
         share = _HIDDEN * self.given["_count"] ** -0.15 * self.given["_has_null"] * at_null.all()
+        assert components.variances is not None
         near = (components.points / components.unit) ** 2 < _NEAR
         moved = (
             share * weights * components.with_outliers(near & (components.variances < _NEAR), False)

@@ -68,7 +68,7 @@ def _learn_shape(method: str, optimizer: Any, prior: MixturePrior, units: Units)
             yes, coordinates, jnp.zeros(0, units.data.dtype), method, converged=yes
         )
 
-    origin = centre if prior.is_centred_by_rule else pilot.densest()
+    origin = centre if prior.is_centred_by_rule and centre is not None else pilot.densest()
     tail = OutlierTail.of(pilot, origin) if method == "map" else None
     if tail is not None and not prior.spans_the_data:
         gridded = gridded.with_outliers(tail)
@@ -95,7 +95,7 @@ def _learn_shape(method: str, optimizer: Any, prior: MixturePrior, units: Units)
 def _with_clusters(
     learn_shape: Any, prior: MixturePrior, units: Units, options: Options
 ) -> FittedMixture:
-    """A normal prior's fit places each unit from the others, and the shape is learned around that."""
+    """A normal prior's fit places each unit from the others. The shape is learned around that."""
     normal = NormalPrior()._replace(cluster_variance=prior.cluster_variance)
     pilot, _, status = LaplaceLearner().learn(
         normal, units, "pilot", options._replace(optimizer=None)

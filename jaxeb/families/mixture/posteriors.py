@@ -77,7 +77,7 @@ class MixturePosteriors(Distribution):
         table, extra = self.table(block), list[Array]()
         if self.centre_error is not None and table.variances is not None:
             extra.append(table.on_prior**2 * self.centre_error)
-        if term_errors is not None:
+        if term_errors is not None and table.variances is not None:
             levers = self._levers(block, table)
             extra += [x**2 * variance for x, variance in zip(levers, term_errors, strict=True)]
             # A scale that may be larger counts for more than one that may be smaller.
@@ -136,9 +136,11 @@ class MixturePosteriors(Distribution):
             mean, sd = _moments(shares, theta, unit if data.link is IDENTITY else None)
             if table.added is not None:
                 # The prior's errors widen a posterior, but on a curved link they must not move it.
-                slopes = theta * (1 - theta) if data.link is LOGIT else theta
-                size = unit if data.link is IDENTITY else jnp.where(mean > 0, mean, 1)
-                slopes = 1 if data.link is IDENTITY else jnp.minimum(unit * slopes / size, 1e15)
+                slopes, size = jnp.ones_like(unit), unit
+                if data.link is not IDENTITY:
+                    size = jnp.where(mean > 0, mean, 1)
+                    slopes = theta * (1 - theta) if data.link is LOGIT else theta
+                    slopes = jnp.minimum(unit * slopes / size, 1e15)
                 added = jnp.sum(shares * slopes**2 * table.added, axis=(0, 1))
                 sd = size * safe_sqrt((sd / size) ** 2 + added)
             return (1 / mean, sd / mean / mean) if data.is_scale else (mean, sd)
@@ -211,7 +213,7 @@ class MixturePosteriors(Distribution):
         place = jnp.arange(self.units.data.shape[-1], dtype=jnp.uint32)
         return map_blocks(on_block, (self.units, place, moves), max(self.rows, 128)).T
 
-    def _shared_parts(self, units: Units, table: Table) -> tuple[Table, tuple[Array, ...]]:
+    def _shared_parts(self, units: Units, table: Table) -> tuple[Table, tuple[Any, ...]]:
         """The table less the variance that a cluster's units share, and the lever of each move."""
         shift, scale = self._levers(units, table)
         centre = table.on_prior * (0 if self.centre_error is None else jnp.sqrt(self.centre_error))

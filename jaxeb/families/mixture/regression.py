@@ -1,6 +1,6 @@
 """The terms that move and stretch a mixture prior, as a fit remembers them."""
 
-from typing import Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -58,7 +58,7 @@ class Regression(Pytree, stored_as="mixture regression"):
     centre: Side
     scale: Side
     clustered: FittedLaplace | None = None
-    level: Array | None = None
+    level: Any = None
 
     @classmethod
     def after(cls, pilot: FittedLaplace, units: Units, fixed: tuple[bool, bool]) -> Self:

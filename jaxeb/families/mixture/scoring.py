@@ -98,11 +98,11 @@ class _Columns(NamedTuple):
 
     def regression(self, values: Array, root: Array, means: Array) -> Regression:
         """From the columns' coefficients, their loadings on errors, and their surest values."""
-        sides = (
+        centre, scale = (
             Side(values[at] / size, origin, root[:, at] / size, origin + size * means[at])
             for at, origin, size in zip(self.places, self.origins, self.sizes, strict=True)
         )
-        return Regression(*sides)
+        return Regression(centre, scale)
 
 
 class _Try(NamedTuple):

@@ -75,7 +75,7 @@ class Table(NamedTuple):
 
     def narrowed(self) -> Self:
         """With the variances that it had before it was `widened`."""
-        if self.added is None:
+        if self.added is None or self.variances is None:
             return self
         return self._replace(variances=jnp.maximum(self.variances - self.added, 0))
 
@@ -90,6 +90,7 @@ class Table(NamedTuple):
     def thetas(self, link: Link, unit: Array) -> Array:
         """θ at the quadrature's nodes."""
         assert self.variances is not None
+        assert self.scores is not None
         smooth, sd = self.variances > 0, unit * safe_sqrt(self.variances)
         nodes = jnp.where(smooth, self.means, 0) + sd * self.scores
         return jnp.where(smooth, link.inverse(nodes), self.points)
