@@ -47,7 +47,7 @@ def time_job(package, setup, **vectors):
     """The fastest time of the `job()` that `setup` defines, and its result."""
     repeated = """
     times <- c()
-    while (length(times) < 2 || (length(times) < 3 && sum(times) < 1.5))
+    while ((length(times) < 3 && sum(times) < 1.5) || (length(times) < 2 && sum(times) < 20))
       times <- c(times, system.time(result <- job())[["elapsed"]])
     """
     seconds, result = evaluate(package, setup + repeated, ["min(times)", "result"], **vectors)

@@ -1,73 +1,94 @@
 """A Flax network predicts each item's quality, and shrinkage blends that with the item's ratings.
 
-The network is trained through `fit`, on noisy ratings alone. Then it serves new items one at a
-time. The data are simulated, so the errors are against the true qualities. Needs flax.
+Ratings arrive in mini-batches of rows. Running sums keep what each item has had so far, and the
+network is trained through `fit` to predict the centre and the scale of each item's prior. Then the
+model is saved, and serves one item. The data are simulated. Needs flax.
 """
+
+import tempfile
+from pathlib import Path
 
 import jax
 import numpy as np
 import optax
 from flax import linen as nn
+from flax import serialization
 
 import jaxeb as eb
 
 rng = np.random.default_rng(0)
+ITEMS = 4000
 
 
 def simulate(k):
-    """Items' features, their mean rating and its standard error, and their true quality."""
-    x = rng.normal(size=(k, 4))
-    quality = np.sin(2 * x[:, 0]) + x[:, 1] * x[:, 2] + rng.normal(0, 0.5, k)
-    se = 2 / np.sqrt(rng.integers(1, 20, k))
-    return x, rng.normal(quality, se), se, quality
+    """Items' features, and their true quality."""
+    x = rng.normal(size=(k, 3))
+    spread = 0.5 * np.exp(0.5 * np.tanh(x[:, 2]))
+    return x, np.sin(2 * x[:, 0]) + np.tanh(x[:, 1]) * x[:, 2] + rng.normal(0, spread)
 
 
-class Centre(nn.Module):
+def ratings(quality, rows):
+    """A mini-batch: each row is one rating, and the id of its item."""
+    ids = rng.integers(len(quality), size=rows)
+    return rng.normal(quality[ids], 2), ids
+
+
+class Network(nn.Module):
     @nn.compact
     def __call__(self, x):
         for _ in range(2):
-            x = nn.tanh(nn.Dense(32)(x))
-        return nn.Dense(1)(x)[..., 0]
+            x = nn.tanh(nn.Dense(12)(x))
+        centre, log_scale = nn.Dense(2)(x).T
+        return {"offset": centre, "scale_offset": nn.tanh(log_scale / 4)}
 
 
-network, optimizer = Centre(), optax.adam(optax.cosine_decay_schedule(0.02, 1500))
+network, optimizer = Network(), optax.adam(optax.cosine_decay_schedule(0.02, 1000))
 prior = eb.NormalPrior(mean=0.0)  # the network has its own intercept
+x, quality = simulate(ITEMS)
 
 
-def loss(params, x, y, se):
+def loss(params, sums):
     """The marginal likelihood, at the variance that best fits what the network leaves over."""
-    fit = eb.fit(eb.Normal(y, se=se), prior, offset=network.apply(params, x), method="ml")
-    return -fit.log_marginal / len(y)
+    fit = eb.fit(sums.normal(), prior, **network.apply(params, x), method="ml")
+    return -fit.log_marginal / ITEMS
 
 
 @jax.jit
-def step(params, state, x, y, se):
-    updates, state = optimizer.update(jax.grad(loss)(params, x, y, se), state)
-    return optax.apply_updates(params, updates), state
+def step(params, state, sums, values, ids):
+    sums += eb.aggregate(values, ids, size=ITEMS)  # `sums.decayed(0.99)` would forget old ratings
+    updates, state = optimizer.update(jax.grad(loss)(params, sums), state)
+    return optax.apply_updates(params, updates), state, sums
 
 
-x, y, se, _ = simulate(20_000)
 params = jax.jit(network.init)(jax.random.key(0), x)
-state = optimizer.init(params)
-for rows in rng.integers(15_000, size=(1500, 256)):
-    params, state = step(params, state, x[rows], y[rows], se[rows])
+state, sums = optimizer.init(params), eb.aggregate(*ratings(quality, 5 * ITEMS), size=ITEMS)
+for _ in range(1000):
+    params, state, sums = step(params, state, sums, *ratings(quality, 32))
 
-# A network fits its own training rows too well, so learn the prior's variance from the others.
-x, data = x[15_000:], eb.Normal(y[15_000:], se=se[15_000:])
-fit = eb.fit(data, prior, offset=jax.jit(network.apply)(params, x))
-print(f"The sd that the network leaves unexplained (truly 0.5): {fit.prior.variance**0.5:.2f}")
+# A network fits its own items too well, so learn the prior's variance from others.
+x, quality = simulate(ITEMS)
+data = eb.aggregate(*ratings(quality, 10 * ITEMS), size=ITEMS).normal()
+fit = eb.fit(data, prior, **jax.jit(network.apply)(params, x))
+
+with tempfile.TemporaryDirectory() as folder:
+    eb.save(Path(folder, "prior.jaxeb"), fit, data=False)
+    Path(folder, "network").write_bytes(serialization.to_bytes(params))
+    fit = eb.load(Path(folder, "prior.jaxeb"))
+    params = serialization.from_bytes(params, Path(folder, "network").read_bytes())
 
 
 @jax.jit
 def serve(x, y, se):
     """One new item's estimate and interval. Nothing is refitted."""
-    centre = network.apply(params, x)
-    item = fit.predict(eb.Normal([y], se=se), offset=centre)
+    terms = network.apply(params, x)
+    item = fit.predict(eb.Normal([y], se=se), **terms)
     lower, upper = item.interval()
-    return centre, item.mean[0], lower[0], upper[0]
+    return terms["offset"], item.mean[0], lower[0], upper[0]
 
 
-x, y, se, quality = simulate(2000)
+x, quality = simulate(2000)
+se = 2 / np.sqrt(rng.integers(1, 20, 2000))
+y = rng.normal(quality, se)
 centre, estimate, lower, upper = np.transpose([serve(*item) for item in zip(x, y, se, strict=True)])
 print(f"Covered by the 95% intervals: {np.mean((lower <= quality) & (quality <= upper)):.3f}")
 

@@ -5,16 +5,14 @@ import numpy as np
 import jaxeb as eb
 
 players = eb.datasets.baseball()
-fit = eb.fit(eb.Normal(players["y"], se=players["se"]), eb.NormalPrior())
-print(fit)
+fit = eb.fit(eb.Binomial(players["hits"], trials=players["at_bats"]))
+table, later = fit.table(), players["later_average"]
 
-
-def batting_average(y):
-    """Undo the arcsine transformation that gave every player a standard error of 1."""
-    return (np.sin(y / np.sqrt(45)) + 1) / 2
-
+print("Player        First 45  Estimate    95% interval   Later")
+for i, name in enumerate(players["player"]):
+    raw, estimate, lower, upper = (table[x][i] for x in ("raw", "estimate", "lower", "upper"))
+    print(f"{name:14}{raw:8.3f}{estimate:10.3f}{lower:7.3f} to {upper:.3f}{later[i]:8.3f}")
 
 print("\nError in predicting each player's later average (root mean square):")
-for name, estimate in [("raw", players["y"]), ("shrunken", fit.mean)]:
-    errors = batting_average(estimate) - players["later_average"]
-    print(f"  {name:9}{np.sqrt(np.mean(errors**2)):.3f}")
+for column in ("raw", "estimate"):
+    print(f"  {column:9}{np.sqrt(np.mean((table[column] - later) ** 2)):.3f}")

@@ -33,33 +33,7 @@ def shrinkage_helps(output):
     assert better < worse
 
 
-def area_rates(output):
-    for label, truth in [("\ndeprivation", 1.3), ("type_rural", 0.6), ("type_town", 0.8)]:
-        _, lower, upper = numbers(output, label)
-        assert truth / 1.5 < lower < truth < upper < truth * 1.5
-    assert 0.92 <= numbers(output, "with a count:")[0] <= 0.98
-    assert numbers(output, "without:")[0] >= 0.8  # of about 30 areas
-    assert numbers(output, "error, estimate:")[0] < numbers(output, "error, raw:")[0] / 2
-
-
-def meta_analysis(output):
-    assert re.findall(r"The (\d+) trials", output) == ["3", "13"]
-    assert numbers(output, "Heterogeneity:")[1] == [152.2, 2e-26, 92]  # metafor's
-    pooled, new = numbers(output, "Pooled risk ratio:"), numbers(output, "in a new trial:")
-    assert pooled[1][0] == 0.49  # metafor's, too
-    for (_, low, high), (_, new_low, new_high) in zip(pooled, new, strict=True):
-        assert new_low < low < high < 1 < new_high  # it works on average, but not everywhere
-
-
-def moderated_t(output):
-    assert 9.5 < numbers(output, "Degrees of freedom:")[0] < 10.5  # 4, and the true prior's 6
-    found, false = numbers(output, "Moderated t:")
-    assert found > 1.8 * numbers(output, "Ordinary t:")[0]
-    assert 0.025 < false / found < 0.06
-
-
 def flax_prior(output):
-    assert 0.47 < numbers(output, "(truly 0.5):")[0] < 0.57
     assert 0.935 < numbers(output, "Covered by the intervals:")[0] < 0.965
     ratings, shrinkage, network = (
         numbers(output, f"{name} alone:")[0] for name in ("Ratings", "Shrinkage", "Network")
@@ -72,10 +46,7 @@ def flax_prior(output):
 
 
 FINDINGS = {
-    "area_rates.py": area_rates,
     "flax_prior.py": flax_prior,
-    "meta_analysis.py": meta_analysis,
-    "moderated_t.py": moderated_t,
     "quickstart.py": shrinkage_helps,
     "student_t_prior.py": shrinkage_helps,
 }

@@ -59,7 +59,8 @@ def bcg() -> dict[str, np.ndarray]:
 
     Returns:
         Columns `trial`, `year`, `latitude` (absolute, in degrees), `y` (the log risk ratio of
-        vaccinated to unvaccinated) and `se`.
+        vaccinated to unvaccinated) and `se`. Then the counts behind them: `events` and `trials`
+        for the vaccinated, and `control_events` and `control_trials`.
     """
     # Then come the vaccinated with and without tuberculosis, and the controls with and without.
     trials = [
@@ -84,6 +85,10 @@ def bcg() -> dict[str, np.ndarray]:
         "latitude": latitude,
         "y": np.log(a / (a + b)) - np.log(c / (c + d)),
         "se": np.sqrt(1 / a - 1 / (a + b) + 1 / c - 1 / (c + d)),
+        "events": a,
+        "trials": a + b,
+        "control_events": c,
+        "control_trials": c + d,
     }
 
 

@@ -38,3 +38,12 @@ class Weighting(Pytree):
     def only(self, keep: Array | bool) -> Self:
         """A copy that also leaves out the entries where `keep` is false."""
         return self._replace(used=self.used & keep)
+
+
+def typical_se(se: Array, weighting: Weighting) -> Array:
+    """A geometric mean that one unit which is all but exact, or all but useless, hardly moves."""
+    logs = jnp.log(se)
+    typical = weighting.average(logs)
+    for _ in range(3):
+        typical += weighting.average(jnp.clip(logs - typical, -3, 3))
+    return jnp.exp(typical)

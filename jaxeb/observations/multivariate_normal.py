@@ -197,7 +197,7 @@ def require_square(cov: ArrayLike, size: int, name: str = "cov") -> None:
     if size > MAX_DIMENSION:
         raise ValueError(
             f"`{name}` would be for {size} coordinates; the limit is {MAX_DIMENSION}. Units go "
-            "along the axis before the last, (..., k, d). Fit larger vectors in blocks of coordinates."
+            "along the axis before the last, (..., k, d). Fit larger vectors in blocks."
         )
     if (shape := shape_of(name, cov))[-2:] != (size, size):
         raise ValueError(

@@ -19,6 +19,7 @@ from jaxeb.model.clusters import UNUSED
 from jaxeb.model.predictor import Design, scale_side
 from jaxeb.model.units import Units
 from jaxeb.numerics.linalg import inverse_cholesky, matmul, projections, solve, weighted_gram
+from jaxeb.numerics.weighting import typical_se
 
 
 class Parts(NamedTuple):
@@ -63,7 +64,7 @@ class Model(Pytree, stored_as="laplace model"):
         (estimate, se), weighting = units.data.normal_approximation(), units.weighting
         unit, given, used = jnp.ones((), se.dtype), prior.design(), weighting.used
         if units.data.link is IDENTITY:
-            unit = jnp.exp(lax.stop_gradient(weighting.average(jnp.log(se))))
+            unit = typical_se(se, weighting)
         noise = jnp.clip(se / unit, 1e-3, 1e6) ** 2
         weights = weighting.repeated(jnp.where(used, 1 / (1 + noise), 0))
         weights /= jnp.maximum(jnp.sum(weights), 1e-20)

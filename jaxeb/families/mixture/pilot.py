@@ -12,7 +12,7 @@ from jaxeb.model.predictor import centres, stretch
 from jaxeb.model.units import Units
 from jaxeb.numerics.implicit import implicit_root
 from jaxeb.numerics.roots import find_root
-from jaxeb.numerics.weighting import Weighting
+from jaxeb.numerics.weighting import Weighting, typical_se
 
 
 class PilotEstimates(Pytree):
@@ -123,15 +123,6 @@ class PilotEstimates(Pytree):
 
         middle = self.weighting.average(self.estimate)
         return lax.fori_loop(0, 10, reweigh, middle)
-
-
-def typical_se(se: Array, weighting: Weighting) -> Array:
-    """A geometric mean that one unit which is all but exact, or all but useless, hardly moves."""
-    logs = jnp.log(se)
-    typical = weighting.average(logs)
-    for _ in range(3):
-        typical += weighting.average(jnp.clip(logs - typical, -3, 3))
-    return jnp.exp(typical)
 
 
 def smoothing_ratio(count: Array) -> Array:

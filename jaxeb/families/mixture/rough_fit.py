@@ -7,10 +7,10 @@ from jax import Array, lax
 
 from jaxeb.distributions.links import IDENTITY, damping
 from jaxeb.families.mixture.components import Components
-from jaxeb.families.mixture.pilot import typical_se
 from jaxeb.model.predictor import centres, stretch
 from jaxeb.model.units import Units
 from jaxeb.numerics.linalg import diagonal, inverse_cholesky, matmul, solve, weighted_gram
+from jaxeb.numerics.weighting import typical_se
 from jaxeb.observations.normal import Normal
 
 _STEPS = 10
