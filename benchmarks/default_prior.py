@@ -100,9 +100,10 @@ def study(truths, k, best_named=best_named):
         print(f"| {name} | {' | '.join(f'{x:.3f}' for x in row)} |", flush=True)
 
 
-def proportions(rng, n, rate):
+def proportions(rng, n, rate, flipped=False):
     theta = rate * np.exp(rng.normal(0, 0.25, n.shape))
     p = (rng.binomial(n, theta) + 0.5) / (n + 1)
+    theta, p = (1 - theta, 1 - p) if flipped else (theta, p)
     return theta, eb.Normal(p, se=np.sqrt(p * (1 - p) / n))
 
 
@@ -118,6 +119,7 @@ def log_odds_ratios(rng, n, rate, effect, control):
 TIES = {
     "proportions near 0.1": lambda rng, n: proportions(rng, n, 0.1),
     "proportions near 0.02": lambda rng, n: proportions(rng, n, 0.02),
+    "proportions near 0.9": lambda rng, n: proportions(rng, n, 0.1, flipped=True),
     "log odds ratios near 0": lambda rng, n: log_odds_ratios(rng, n, 0.05, 0, 1),
     "log odds ratios near −1": lambda rng, n: log_odds_ratios(rng, n, 0.1, -1, 1),
     "the same, large control arms": lambda rng, n: log_odds_ratios(rng, n, 0.1, -1, 10),

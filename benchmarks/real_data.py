@@ -21,7 +21,7 @@ from scipy import special, stats
 
 import jaxeb as eb
 
-SPLITS = 200
+SPLITS = 3000
 
 
 def show(title, scores, form=".2f"):

@@ -46,14 +46,21 @@ def tie_evidence(
 
     heights = lax.map(height, stories)
     log_odds = heights[-1] - count / 2 * jnp.log(left + 1e-6) - jnp.max(heights[:-1])
-    margin = 3 + count / 100
-    # No θ makes the noisiest units agree better than their own standard errors allow.
-    noisy = weighting.only(x > 0.4)
+    # A real trend in the scale can mimic skewed noise, so that story must win by more.
+    is_possible = log_odds > -3 - count / 25
+    is_tie = (log_odds > 3 + count / 100) | is_possible & _follows_size(estimate, log_se, weighting)
+    cramped = lambda least: _is_cramped(y, se, x, weighting.only(x > least))
+    is_tie |= lax.map(cramped, jnp.array([0.4, 1.2], y.dtype)).any()
+    return is_tie, is_possible.astype(y.dtype)
+
+
+def _is_cramped(y: Array, se: Array, x: Array, noisy: Weighting) -> Array:
+    """Whether these units agree better than their standard errors allow, which no θ can cause."""
     squares = (y - _fitted(jnp.stack([1 + 0 * x, x]), y, se**-2, noisy)) ** 2 / se**2
     df = jnp.maximum(noisy.count(y.dtype) - 2, 1)
-    cramped = jnp.cbrt(noisy.total(squares) / df) < 1 - 2 / (9 * df) - 2.3 * jnp.sqrt(2 / (9 * df))
-    is_tie = (log_odds > margin) | cramped & (df > 1) | _follows_size(estimate, log_se, weighting)
-    return is_tie, (log_odds > -margin).astype(y.dtype)
+    # Wilson and Hilferty's cube root of a chi-square is nearly normal.
+    score = (jnp.cbrt(noisy.total(squares) / df) - 1 + 2 / (9 * df)) * jnp.sqrt(4.5 * df)
+    return (score < -2.4) & (df > 1)
 
 
 def _fitted(columns: Array, values: Array, weights: Array, weighting: Weighting) -> Array:
@@ -71,14 +78,11 @@ def _height(y: Array, x: Array, variances: Array, weighting: Weighting) -> Array
 
 
 def _follows_size(estimate: Array, log_se: Array, weighting: Weighting) -> Array:
-    """Whether no estimate is negative, and se goes as a proportion's or a rate's would."""
-    smallest = jnp.min(jnp.where(weighting.used, estimate, jnp.inf))
-    largest = jnp.max(jnp.where(weighting.used, estimate, 0))
-    # Those that never pass 1 or 100 may be proportions, whose se falls again near the top.
-    top = jnp.where(largest <= 1, 1, jnp.where(largest <= 100, 100, jnp.inf))
-    inside = weighting.only((estimate > 0) & (estimate < top))
-    safe = jnp.where(inside.used, estimate, 0.5)
-    logs = jnp.stack([jnp.log(safe), jnp.log(safe) + jnp.log1p(-safe / top)])
-    logs -= inside.average(logs)[:, None]
-    slopes = inside.total(logs * log_se) / (inside.total(logs**2) + 1e-20)
-    return (smallest >= 0) & jnp.any((slopes > 0.2) & (slopes < 1.3))
+    """Whether no estimate is negative, and se grows as its square root, as a count's does."""
+    positive = weighting.only(estimate > 0)
+    logs = jnp.log(jnp.where(positive.used, estimate, 1))
+    logs -= positive.average(logs)
+    squares = positive.total(logs**2) + 1e-20
+    slope = positive.total(logs * log_se) / squares
+    sd = jnp.sqrt(positive.average((log_se - slope * logs) ** 2) / squares)
+    return ~jnp.any(weighting.used & (estimate < 0)) & (jnp.abs(slope - 0.45) < 0.12 + 2 * sd)
