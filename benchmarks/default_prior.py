@@ -1,6 +1,8 @@
 """The default prior's error and coverage over many truths, beside the best named prior's.
 
-    python benchmarks/run.py default_prior [tuning | fresh | ties | counts] [k ...]
+    python benchmarks/run.py default_prior [PART [k ...]]
+
+The parts are tuning, fresh, ties, counts, clusters and vectors, and k is 8, 20, 200 or 2000.
 
 The prior's settings were chosen on the `tuning` truths. The manual reports the `fresh` ones.
 """
@@ -166,7 +168,61 @@ def counts(k):
             print(f"| {name} | {typical} | {' | '.join(f'{x:.3f}' for x in row)} |", flush=True)
 
 
+def clusters(k):
+    """The coverage of k units in five unequal clusters, and of their pooled mean."""
+    print(f"\n| {k} units in 5 clusters | sd 0.2 | sd 1 | sd 3 |\n" + "|---" * 4 + "|")
+    labels, shape = (
+        np.searchsorted([0.1, 0.2, 0.4, 0.6], (np.arange(k) + 0.5) / k),
+        (min(DATASETS[k] * 4, 800), k),
+    )
+    for kind in "Normal", "Poisson":
+        for name, prior in ("NormalPrior", eb.NormalPrior()), ("the default", None):
+            cells = []
+            for sd in 0.2, 1, 3:
+                rng, unit = np.random.default_rng(0), 1 if kind == "Normal" else 0.3
+                z = unit * (rng.normal(0, sd, (shape[0], 5))[:, labels] + rng.normal(0, 0.7, shape))
+                theta, data = z, eb.Normal(rng.normal(z), se=1.0)
+                if kind == "Poisson":
+                    theta, data = np.exp(z), eb.Poisson(rng.poisson(10 * np.exp(z)), exposure=10)
+                fit = eb.fit(data, prior, clusters=labels)
+                (_, lower, upper), mean = (
+                    fit.hyperparameters()["mean"],
+                    kind == "Poisson" and prior is None,
+                )
+                pooled = np.mean((lower < mean) & (mean < upper))
+                cells.append(f"{covered(fit, theta).mean():.2f}, {pooled:.2f}")
+            print(f"| {kind}, {name} | {' | '.join(cells)} |", flush=True)
+
+
+def vectors(k):
+    print(f"\n| {k} vectors of 3 | Wrong signs | Calls | One coordinate at a time | Coverage |")
+    print("|---" * 5 + "|")
+    rng, shape = np.random.default_rng(0), (DATASETS[k], k, 3)
+    for name, pattern in {
+        "shared": 1,
+        "in one coordinate": [1, 0, 0],
+        "opposite": [1, -1, 0],
+        "independent": rng.normal(size=shape),
+    }.items():
+        theta = some(rng, rng.normal(0, 3, (*shape[:2], 1)), 0.1) * np.array(pattern) + np.zeros(
+            shape
+        )
+        y = rng.normal(theta)
+        fit = eb.fit(eb.MultivariateNormal(y, se=1.0))
+        calls, alone = (
+            np.asarray(eb.discoveries(fit)),
+            eb.discoveries(eb.fit(eb.Normal(y.mT, se=1.0))),
+        )
+        wrong = np.sum((calls != 0) & (calls != np.sign(theta)), 1) / np.maximum(
+            np.sum(calls != 0, 1), 1
+        )
+        found = " | ".join(f"{np.count_nonzero(x) / shape[0]:.0f}" for x in (calls, alone))
+        worst, coverage = wrong.mean(axis=0).max(), covered(fit, theta).mean()
+        print(f"| {name} | {worst:.3f} | {found} | {coverage:.3f} |", flush=True)
+
+
 if __name__ == "__main__":
-    for part in sys.argv[1:2] or ["fresh", "ties", "counts"]:
-        for k in map(int, sys.argv[2:] or DATASETS):
-            study(TRUTHS[part], k) if part in TRUTHS else {"ties": ties, "counts": counts}[part](k)
+    others = {x.__name__: x for x in (ties, counts, clusters, vectors)}
+    for part in sys.argv[1:2] or ["fresh", *others]:
+        for k in map(int, sys.argv[2:] or [20, 200]):
+            study(TRUTHS[part], k) if part in TRUTHS else others[part](k)

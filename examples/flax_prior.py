@@ -17,7 +17,7 @@ from flax import serialization
 import jaxeb as eb
 
 rng = np.random.default_rng(0)
-ITEMS = 4000
+ITEMS = 8000
 
 
 def simulate(k):
@@ -36,10 +36,10 @@ def ratings(quality, rows):
 class Network(nn.Module):
     @nn.compact
     def __call__(self, x):
-        for _ in range(2):
-            x = nn.tanh(nn.Dense(12)(x))
-        centre, log_scale = nn.Dense(2)(x).T
-        return {"offset": centre, "scale_offset": nn.tanh(log_scale / 4)}
+        hidden = nn.tanh(nn.Dense(16)(nn.tanh(nn.Dense(16)(x))))
+        # Noisy ratings say far less about the scale, so it gets a simpler model.
+        log_scale = nn.Dense(1, use_bias=False, kernel_init=nn.initializers.zeros)(nn.tanh(x))
+        return {"offset": nn.Dense(1)(hidden)[..., 0], "scale_offset": log_scale[..., 0]}
 
 
 network, optimizer = Network(), optax.adam(optax.cosine_decay_schedule(0.02, 1000))
@@ -63,7 +63,7 @@ def step(params, state, sums, values, ids):
 params = jax.jit(network.init)(jax.random.key(0), x)
 state, sums = optimizer.init(params), eb.aggregate(*ratings(quality, 5 * ITEMS), size=ITEMS)
 for _ in range(1000):
-    params, state, sums = step(params, state, sums, *ratings(quality, 32))
+    params, state, sums = step(params, state, sums, *ratings(quality, 64))
 
 # A network fits its own items too well, so learn the prior's variance from others.
 x, quality = simulate(ITEMS)

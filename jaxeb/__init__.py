@@ -1,6 +1,6 @@
 """Empirical Bayes and shrinkage estimation in JAX."""
 
-from jaxeb import datasets, plot
+from jaxeb import datasets, effects, plot
 from jaxeb.core.status import Status
 from jaxeb.decisions.calls import discoveries, ranks, total
 from jaxeb.decisions.choices import best, contrast
@@ -33,7 +33,6 @@ from jaxeb.observations.normal import Normal
 from jaxeb.observations.poisson import Poisson
 from jaxeb.observations.sample_variance import SampleVariance
 from jaxeb.observations.student_t import StudentT
-from jaxeb.raw import effects
 from jaxeb.raw.linear_models import linear_models
 from jaxeb.raw.rows import aggregate, encode
 from jaxeb.rules.moderated_t import moderated_t

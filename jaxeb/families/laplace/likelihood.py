@@ -109,7 +109,7 @@ class Likelihood(Pytree):
         start = lax.stop_gradient(Place(guess.coef, jnp.zeros(tree.shape, columns.dtype)))
         kernel = model.kernel(units)
         return cls(
-            model, units, kernel, tree, columns, precision, guess.variance, start, hyperprior
+            model, units, kernel, tree, columns, precision, 6 * guess.variance, start, hyperprior
         )
 
     def shifts(self, place: Place) -> Array:
