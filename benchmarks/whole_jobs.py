@@ -36,7 +36,8 @@ def default():
 
 def student(k=16_000):
     se = np.sqrt(rng.chisquare(5, k) / 5)
-    y = np.where(rng.random(k) < 0.8, 0, rng.normal(0, 3, k)) + se * rng.standard_t(5, k)
+    theta = np.where(rng.random(k) < 0.8, 0, rng.normal(0, 3, k))
+    y = theta + se * rng.standard_t(5, k)
 
     def job():
         fit = eb.fit(eb.StudentT(y, se=se, df=5), eb.ScaleMixturePrior(mean=0.0))
@@ -47,7 +48,8 @@ def student(k=16_000):
             measure(job),
             time_job("ashr", "job <- function() get_pm(ash(y, se, df = 5))", y=y, se=se),
         )
-        agree(ours.result[0], means, 0.06)  # its components are uniform, and ours normal
+        # Its components are uniform and ours normal, so both are compared with the truth.
+        agree(ours.result[0], theta, 1.01 * np.sqrt(np.mean((means - theta) ** 2)))
         row("StudentT with a scale mixture, 16,000 genes, against ashr", ours, seconds)
 
 

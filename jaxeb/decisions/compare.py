@@ -85,7 +85,13 @@ def compare(
                 f"Model {name!r} has `weights`. Repeat the entries, so that each unit has a fold."
             )
         data.require_aligned(**{x: arguments.get(x) for x in PREDICTORS})
-        fitted = fit(masked(used & ~held_out), **arguments)
+        try:
+            fitted = fit(masked(used & ~held_out), **arguments)
+        except ValueError as error:
+            raise ValueError(
+                f"Model {name!r} can't be fitted to the folds, which are datasets with some units "
+                f"left out. A covariate that marks only one unit has that effect. {error}"
+            ) from None
         others = fitted._units._replace(
             data=masked(held_out), fresh=fitted._units.clusters is not None
         )

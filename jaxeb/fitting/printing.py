@@ -85,7 +85,7 @@ def _prior(fit: FitState) -> str:
     if any(prior.fields()[name].length for name in prior.given) and has_prior(fit):
         points = ", ".join(map(as_text, prior_quantiles(prior, fit.data).values()))
         return f"prior: a mixture whose {', '.join(QUANTILES)} points are {points}"
-    fields = (f"{name} {as_text(x)}" for name, x in prior.given.items() if name[0] != "_")
+    fields = (f"{name} {as_text(x)}" for name, x in prior.shown.items())
     return f"prior: {', '.join(fields)}"
 
 
@@ -155,7 +155,8 @@ def _misfit(fit: FitState) -> list[str]:
 
 
 def model_title(data: Observation, prior: Prior, method: str) -> str:
-    return f'{type(data).__name__} data with a {type(prior).__name__}, method "{method}"'
+    name = type(prior).__name__
+    return f'{type(data).__name__} data with a{"n" * (name[0] in "AEIO")} {name}, method "{method}"'
 
 
 def tallied(statuses: Any) -> str:

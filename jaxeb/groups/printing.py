@@ -16,6 +16,7 @@ from jaxeb.fitting.printing import (
 )
 from jaxeb.fitting.reports import Report
 from jaxeb.groups.layout import pick
+from jaxeb.model.fields import Field
 from jaxeb.model.prior import Prior
 from jaxeb.observations.base import Observation
 
@@ -53,7 +54,7 @@ class Overview(NamedTuple):
 
     def _scalars(self, field: str, values: Any) -> dict[str, np.ndarray]:
         """A column for each entry of a field, unless it is as long as a mixture's grid."""
-        if self.prior.fields()[field].length:
+        if self.prior.fields().get(field, Field()).length:
             return {}
         entries = np.ndindex(values.shape[1:])
         return {"_".join(map(str, (field, *index))): values[:, *index] for index in entries}
@@ -75,8 +76,7 @@ class Overview(NamedTuple):
         extent = f"{counted(int(sizes.sum()), 'row')} in {counted(len(sizes), 'group')}"
         fields = [
             [name, *map(as_text, column[:_ROWS])]
-            for field, values in self.prior.given.items()
-            if field[0] != "_"
+            for field, values in self.prior.shown.items()
             for name, column in self._scalars(field, values).items()
         ]
         cells = [

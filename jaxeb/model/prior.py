@@ -131,6 +131,11 @@ class Prior(Pytree):
         values = {name: getattr(self, name) for name in self.fields()}
         return {name: value for name, value in values.items() if value is not None}
 
+    @property
+    def shown(self) -> dict[str, Array]:
+        """What to print of it."""
+        return {name: value for name, value in self.given.items() if name[0] != "_"}
+
     @classmethod
     @functools.cache
     def fields(cls) -> dict[str, Field]:

@@ -31,7 +31,7 @@ def _rule(points: int, power: float) -> np.ndarray:
 _RULES = {4: (18.0, _rule(6, 10)), 8: (36.0, _rule(24, 4))}
 
 
-def _logs(z: Array, a: Array, b: Array | None) -> tuple[Array, Array, Array]:
+def relative_logs(z: Array, a: Array, b: Array | None) -> tuple[Array, Array, Array]:
     """The log density, log x and log(1 − x), each less its value at the mode."""
     if b is None:
         return a * (z - expm1(jnp.minimum(z, 30))), z, jnp.zeros_like(z)
@@ -46,7 +46,7 @@ def _logs(z: Array, a: Array, b: Array | None) -> tuple[Array, Array, Array]:
 
 def log_density(z: Array, a: Array, b: Array | None = None) -> Array:
     """The log density of z."""
-    return _logs(z, a, b)[0] + _log_height(a, b)
+    return relative_logs(z, a, b)[0] + _log_height(a, b)
 
 
 def _log_height(a: Array, b: Array | None) -> Array:
@@ -86,7 +86,7 @@ def _outer_tail(z: Array, a: Array, b: Array | None) -> tuple[Array, Array, Arra
     """The side away from the mode; the log density; the tail over the density; the log's slope."""
     z, a = jnp.broadcast_arrays(z, a)
     b = b if b is None else jnp.broadcast_to(b, z.shape)
-    kernel, log_x, log_rest = _logs(z, a, b)
+    kernel, log_x, log_rest = relative_logs(z, a, b)
     height = _log_height(a, b)
     x_ratio, rest_ratio = jnp.exp(jnp.minimum(log_x, 30)), jnp.exp(log_rest)
     inverse_b, inverse_sum = (0.0, 0.0) if b is None else (1 / b, 1 / (a + b))

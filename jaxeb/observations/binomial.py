@@ -11,6 +11,7 @@ from jaxeb.core.checks import Check
 from jaxeb.distributions.base import Distribution
 from jaxeb.distributions.gamma_beta import LEAST_SHAPE, ExactLimits, LogGammaOrLogitBeta, Unlinked
 from jaxeb.distributions.host import HostGammaOrBeta
+from jaxeb.numerics.incomplete import relative_logs
 from jaxeb.numerics.sampling import binomial
 from jaxeb.numerics.special import safe_sqrt
 from jaxeb.numerics.stirling import log_binomial
@@ -107,8 +108,11 @@ class Binomial(Observation, stored_as="Binomial"):
         return log_binomial(self.successes, self.failures, theta, 1 - theta)
 
     def log_density_on_link(self, z: Array) -> Array:
-        odds = jnp.exp(jnp.clip(z, -40, 40))
-        return log_binomial(self.successes, self.failures, odds / (1 + odds), 1 / (1 + odds))
+        """Measured from near its peak, it is quick and keeps its digits."""
+        a, b = self.successes + 0.5, self.failures + 0.5
+        at_peak = log_binomial(self.successes, self.failures, a / (a + b), b / (a + b))
+        density, log_p, log_q = relative_logs(z - jnp.log(a / b), a, b)
+        return at_peak + (density - (log_p + log_q) / 2)
 
     def normal_approximation(self) -> tuple[Array, Array]:
         a, b = self.successes + 0.5, self.failures + 0.5

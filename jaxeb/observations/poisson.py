@@ -12,6 +12,7 @@ from jaxeb.distributions.base import Distribution
 from jaxeb.distributions.gamma_beta import LEAST_SHAPE, ExactLimits, LogGammaOrLogitBeta, Unlinked
 from jaxeb.distributions.host import HUGE, HostGammaOrBeta
 from jaxeb.numerics.count_ranges import poisson_between
+from jaxeb.numerics.incomplete import relative_logs
 from jaxeb.numerics.sampling import poisson
 from jaxeb.numerics.special import safe_sqrt
 from jaxeb.numerics.stirling import log_poisson
@@ -117,6 +118,16 @@ class Poisson(Observation, stored_as="Poisson"):
         log_mean = jnp.log(jnp.where(mean > 0, mean, 1))
         ranged = poisson_between(log_mean, self.counts, self.at_most)[0]
         return jnp.where(self.in_range & (mean > 0), ranged, exact)
+
+    def log_density_on_link(self, z: Array) -> Array:
+        """Measured from near its peak, it is quick and keeps its digits."""
+        near = self.counts + 0.5
+        density, gap, _ = relative_logs(z - jnp.log(near / self.exposure), near, None)
+        exact = log_poisson(self.counts, near) + (density - gap / 2)
+        if self.at_most is None:
+            return exact
+        ranged = poisson_between(z + jnp.log(self.exposure), self.counts, self.at_most)[0]
+        return jnp.where(self.in_range, ranged, exact)
 
     def normal_approximation(self) -> tuple[Array, Array]:
         count = self._typical + 0.5

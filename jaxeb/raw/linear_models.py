@@ -145,15 +145,18 @@ def _fitted(y: Array, design: Array, weights: Array | None) -> tuple[LinearModel
             lax.stop_gradient(jnp.max(weights, axis=1, keepdims=True)),
         )
         largest = jnp.where(largest > 0, largest, 1)
-        gram = matmul(weights / largest, pairs).reshape(-1, size, size)
-        root = inverse_cholesky(gram + ridge * identity)
-        # The ridge holds only the directions that no sample determines. Refining undoes the rest.
+        inverse = lambda weights, extra: inverse_cholesky(
+            matmul(weights, pairs).reshape(-1, size, size) + extra
+        )
+        # A ridge holds just the directions that no sample determines, and so picks them out.
+        plain = inverse((weights > 0).astype(y.dtype), ridge * identity)
+        loose = lax.stop_gradient(ridge * matmul(plain.mT, plain))
+        root = inverse(weights / largest, matmul(loose, loose) + ridge / 32 * identity)
         solution, residuals = jnp.zeros((len(y), size), y.dtype), y
-        for _ in range(3):
+        for _ in range(3):  # each round clears the last one's rounding
             pull = matmul(weights / largest * residuals, columns.T)[..., None]
             step = matmul(root.mT, matmul(root, pull))[..., 0]
             solution, residuals = solution + step, residuals - matmul(step, columns)
-        loose = lax.stop_gradient(ridge * matmul(root.mT, root))
         df = jnp.sum(weights > 0, axis=1) - size + jnp.round(jnp.trace(loose, axis1=1, axis2=2))
         s2 = jnp.sum(weights * residuals**2, axis=1) / jnp.maximum(df, 1)
         return (

@@ -226,10 +226,16 @@ def _pooled_variance(sums: Aggregate) -> Array:
     between = total(sums.count * (sums._mean - centre) ** 2)
     overall = _over(between, count - _over(total(sums._squared_weights), count))
     variance = jnp.where(df > 1e-4 * count, _over(total(sums._squares), df), overall)
-    # Rows that agree exactly still leave the error of rounding.
-    sizes = sums._origin**2 + _over(between, count)
-    least = lax.stop_gradient(jnp.where(sizes > 0, sizes, 1)) * jnp.finfo(count.dtype).eps ** 2
-    return jnp.maximum(variance, least)
+    # Rows that agree exactly get a standard error that is tiny, but that float32 can hold.
+    sizes = lax.stop_gradient(sums._origin**2 + _over(between, count))
+    tiny = (
+        1e-8
+        * jnp.where(sizes > 0, sizes, 1)
+        * jnp.max(sums.count, axis=-1, keepdims=True, initial=1)
+    )
+    return jnp.where(
+        variance <= sizes * jnp.finfo(count.dtype).eps ** 2, lax.stop_gradient(tiny), variance
+    )
 
 
 @promoting
@@ -240,7 +246,7 @@ def _estimates(sums: Aggregate) -> tuple[Array, Array]:
 
 def _encoded(rows: _Rows, sums: Aggregate) -> Array:
     centred = sums._replace(_origin=0 * sums._origin)
-    centre, variance = jnp.zeros_like(sums._origin[0]), jnp.zeros_like(sums._origin[0])
+    centre = variance = jnp.zeros_like(sums._origin[0])
     if rows.size > 1:
         prior = fit(centred.normal(), NormalPrior(), method="reml").prior
         centre, variance = prior.given["mean"], prior.given["variance"]

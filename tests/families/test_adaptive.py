@@ -189,3 +189,17 @@ def test_vector_posteriors_match_the_dense_formulas(genes):
     assert_allclose(np.diagonal(fit.cov, 0, 1, 2), fit.sd**2, rtol=1e-3, atol=1e-5)
     assert_allclose(draws.var(0).mean(), np.mean(fit.sd**2), rtol=0.02)
     assert_allclose(draws.mean(0), fit.mean, atol=0.25)
+
+
+def test_a_sentinel_among_the_estimates_leaves_the_others_alone():
+    y = np.where(np.arange(200) == 0, 9_999_999, 1 + Z + NOISE)
+    fit = eb.fit(eb.Normal(y, se=SE))
+    assert_allclose(fit.mean[:, 0], 9_999_999, rtol=1e-6)
+    assert np.median(fit.sd / SE) < 0.8
+    assert coverage(fit, 1 + Z) > 0.93
+
+
+def test_no_events_at_all_leave_room_for_the_rates_that_would_often_give_none():
+    exposure = np.linspace(5, 50, 30)
+    _, upper = eb.fit(eb.Poisson(0 * exposure, exposure=exposure)).interval()
+    assert 3 < exposure.sum() * upper.min() < exposure.sum() * upper.max() < 15

@@ -191,3 +191,14 @@ def test_a_dispersion_that_differs_by_unit_is_at_its_maximum():
     found = np.log(fit.prior.mean), np.log(fit.prior.dispersion), fit.prior.scale_coef[0]
     assert_allclose(found, best.x, atol=2e-3)
     assert_allclose(fit.log_marginal, -best.fun, rtol=1e-5)
+
+
+def test_clusters_a_thousand_standard_errors_apart_converge_in_float32():
+    labels, y = np.arange(30) // 5, np.random.default_rng(0).normal(0, 2, 30)
+    fit = eb.fit(
+        eb.Normal(y + 1e3 * labels, se=1.0), eb.NormalPrior(), clusters=labels, method="reml"
+    )
+    within = y.reshape(6, 5).var(axis=1, ddof=1).mean()
+    assert_allclose(
+        [fit.prior.variance, fit.prior.cluster_variance[0]], [within - 1, 3.5e6], rtol=3e-3
+    )

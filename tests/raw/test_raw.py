@@ -83,6 +83,7 @@ def test_linear_models_match_least_squares_with_weights_and_gaps():
     design = pd.DataFrame({"one": 1, "treated": np.arange(8) % 2, "age": rng.uniform(40, 60, 8)})
     y, weights = rng.normal(10, 1, (40, 8)), rng.uniform(0.2, 5, (40, 8))
     y[1, :2] = y[2, 1::2] = np.nan  # row 2 has no treated sample
+    weights[3, 1::2] *= 1e-3
     models = eb.linear_models(y, design, weights=weights)
     test = models.test("treated")
     for i in range(40):
@@ -115,6 +116,11 @@ def test_merged_batches_keep_their_digits_around_a_large_mean():
     assert_array_equal(sums.poisson().observed, np.arange(7) < 6)
     faded = sums.decayed(0.25)
     assert_allclose([faded.variance, faded.count.sum()], [sums.variance, 150], rtol=1e-5)
+
+
+def test_ids_that_determine_the_values_are_encoded_as_those_values():
+    ids = np.arange(150) % 60
+    assert_allclose(eb.encode(ids % 7, ids, size=60), ids % 7, atol=1e-4)
 
 
 def test_encoding_leaves_each_row_out():

@@ -4,6 +4,7 @@ from typing import ClassVar, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxeb.distributions.mixture import draw_index
@@ -40,6 +41,17 @@ class CovarianceMixturePrior(Prior, stored_as="CovarianceMixturePrior"):
     @property
     def learns_shape(self) -> bool:
         return self.weights is None
+
+    @property
+    def shown(self) -> dict[str, Array]:
+        """The shares of units that have each kind of effect."""
+        if self.weights is None:
+            return {}
+        size, scales = self.given["roots"].shape[-1], self.given["scales"].shape[-1]
+        ends = 1 + scales * np.array([0, size, size + 1, 2 * size + 1])
+        parts = np.split(np.asarray(self.weights), ends, axis=-1)
+        kinds = ("null", "one_coordinate", "shared", "other_direction", "full")
+        return {kind: part.sum(axis=-1) for kind, part in zip(kinds, parts, strict=True)}
 
     def matched_to(self, units: Units) -> Self:
         size = units.data.raw.shape[-1]

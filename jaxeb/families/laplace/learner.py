@@ -106,7 +106,11 @@ def _integrate(peak: Solution, root: Array, fine: bool) -> tuple[Node, Array, Ar
     def at(x: Array) -> tuple[Node, Array, Array]:
         solution = likelihood.at(x)
         # Subtracting unit by unit keeps the digits.
-        height = jnp.sum(solution.terms - lax.stop_gradient(peak.terms)) + solution.rest
+        height = (
+            jnp.sum(solution.terms - lax.stop_gradient(peak.terms))
+            - solution.penalty
+            + solution.rest
+        )
         return solution.node(), height, solution.log_reference_ratio()
 
     points = jnp.clip(peak.x + matmul(jnp.asarray(steps), root), *model.bounds)

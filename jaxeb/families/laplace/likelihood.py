@@ -66,12 +66,16 @@ class _Equations(NamedTuple):
     residuals: Array
     root: Array
 
-    def solved(self, weighted: Array, push: Array | float) -> tuple[Array, Array]:
-        """The coefficients and pulls that fit weights × values, with a `push` on the former."""
-        coef = solve(self.root, matmul(self.residuals, weighted) + push)
-        return coef, self.elimination.pulls(weighted) - jnp.tensordot(
-            coef, self.pulls, 1, precision="highest"
+    def solved(self, slopes: Array, effects: Array, push: Array | float) -> tuple[Array, Array]:
+        """Newton's step for the coefficients, given a `push` on them, and the new pulls."""
+        elimination, tree = self.elimination, self.elimination.tree
+        # The effects' share of the gradient comes from the pulls, in which nothing cancels.
+        gradient = (
+            matmul(self.residuals, slopes) + jnp.sum(self.pulls * effects, axis=(1, 2)) + push
         )
+        step = solve(self.root, gradient)
+        pulls = elimination.pulls(slopes + elimination.weights * tree.paths(effects))
+        return step, pulls - jnp.sum(step[:, None, None] * self.pulls, axis=0)
 
 
 class Likelihood(Pytree):
@@ -131,9 +135,9 @@ class Likelihood(Pytree):
 
     def _step(self, place: Place, slopes: Array, bends: Array, parts: Parts) -> tuple[Array, Array]:
         """The coefficients and pulls that Newton's method proposes."""
-        weighted = self._summed(slopes + bends * self.tree.paths(place.effects))
+        push = -matmul(self.precision, place.coef)
         step, pulls = self._equations(bends, parts).solved(
-            weighted, -matmul(self.precision, place.coef)
+            self._summed(slopes), place.effects, push
         )
         return place.coef + step, pulls
 
@@ -162,25 +166,32 @@ class Likelihood(Pytree):
         shifts = self.shifts(place)
         heights, slopes, bends = self.kernel.heights(shifts, spreads)
         equations = self._equations(self.kernel.information(bends, spreads), parts)
-        penalty = jnp.sum(place.effects * pulls) + jnp.sum(coef * matmul(self.precision, coef))
-        rest = -(penalty + equations.elimination.log_determinant) / 2
+        penalty = (
+            jnp.sum(place.effects * pulls) + jnp.sum(coef * matmul(self.precision, coef))
+        ) / 2
+        rest = -equations.elimination.log_determinant / 2
         if self.model.method != "ml":
             rest += log_diagonal(equations.root)
         if self.model.integrates:
             rest += self.log_prior(x)
         terms = self._summed(heights)
-        return Solution(self, x, place, pulls, shifts, self._summed(slopes), terms, rest, equations)
+        return Solution(
+            self, x, place, pulls, shifts, self._summed(slopes), terms, penalty, rest, equations
+        )
 
     def sight(self, x: Array, start: Place) -> tuple[Sighting, Place]:
         """What `quasi_newton` needs."""
 
         def loss(x: Array) -> tuple[Array, Solution]:
-            solution = self._replace(start=start).at(x)
-            return -solution.value, solution
+            """It has the gradient of minus the value, less the parts that cancel at the mode."""
+            found = self._replace(start=start).at(x)
+            slopes, pulls = lax.stop_gradient((found.slopes, found.pulls))
+            freed = jnp.sum(self.model.parts(x).variances[:, None] * pulls**2) / 2
+            return -(jnp.sum(found.terms - slopes * found.shifts) + freed + found.rest), found
 
-        (value, solution), gradient = jax.value_and_grad(loss, has_aux=True)(x)
+        gradient, solution = jax.grad(loss, has_aux=True)(x)
         slack = 0.01 + 16 * jnp.finfo(x.dtype).eps * jnp.sum(jnp.abs(solution.terms))
-        return Sighting(value, gradient, solution.curvature(), slack), solution.place
+        return Sighting(-solution.value, gradient, solution.curvature(), slack), solution.place
 
 
 class Solution(NamedTuple):
@@ -189,7 +200,8 @@ class Solution(NamedTuple):
     Attributes:
         slopes: The derivatives of `terms` in the shifts.
         terms: Each entry's share of the log likelihood.
-        rest: What the method adds to their sum.
+        penalty: What the priors of the coefficients and the effects take from their sum.
+        rest: What else the method adds to it.
     """
 
     likelihood: Likelihood
@@ -199,13 +211,14 @@ class Solution(NamedTuple):
     shifts: Array
     slopes: Array
     terms: Array
+    penalty: Array
     rest: Array
     equations: _Equations
 
     @property
     def value(self) -> Array:
         """What the method maximises."""
-        return jnp.sum(self.terms) + self.rest
+        return jnp.sum(self.terms) - self.penalty + self.rest
 
     def curvature(self) -> Array:
         """Gilmour, Thompson and Cullis's (1995) average information about x, and the prior's."""
@@ -239,7 +252,9 @@ class Solution(NamedTuple):
         bends = lambda shifts: likelihood.kernel.heights(shifts, spreads)[2]
         growth = jax.jvp(bends, (self.shifts,), (jnp.ones_like(self.shifts),))[1]
         errors = Errors.of(node, likelihood.tree, likelihood.columns, variances[:, 0])
-        step, pulls = equations.solved(likelihood._summed(-growth * errors.total / 2), 0.0)
+        step, pulls = equations.solved(
+            likelihood._summed(-growth * errors.total / 2), 0 * effects, 0.0
+        )
         return node._replace(coef=coef + step, effects=effects + variances * pulls)
 
     def log_reference_ratio(self) -> Array:

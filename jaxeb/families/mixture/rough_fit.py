@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -36,11 +37,11 @@ def rough_fit(units: Units, columns: Array | None = None) -> RoughFit:
     if is_linear:
         units = units._replace(data=Normal(estimate, se=se, where=used))
 
-    def regress(weights: Array, weighted: Array) -> tuple[Array, Array]:
+    def regress(weights: Array, weighted: Array, push: Array | float = 0.0) -> tuple[Array, Array]:
         summed = lambda terms: weighting.repeated(jnp.where(used, terms, 0))
         gram = weighted_gram(columns, summed(weights), used)
         root = inverse_cholesky(gram + jnp.diag(1e-5 * diagonal(gram) + 1e-20))
-        return solve(root, matmul(columns, summed(weighted))), root
+        return solve(root, matmul(columns, summed(weighted)).at[0].add(push)), root
 
     def improve(state: tuple[Array, Array], _: None) -> tuple[tuple[Array, Array], Array]:
         coef, variance = state
@@ -51,7 +52,11 @@ def rough_fit(units: Units, columns: Array | None = None) -> RoughFit:
         # A rare event is no outlier, so a count is judged by its estimated effect.
         squares = slopes**2 * (1 / bends if is_linear else variance * growth)
         shares = _FARTHEST / jnp.maximum(squares, _FARTHEST)
-        step, root = regress(shares * bends, shares * slopes)
+        push: Array | float = 0.0
+        if data.count_size is not None:  # half an event, as in Jeffreys's prior, in case of none
+            level = weighting.average(jnp.broadcast_to(moved.offset, data.shape))  # type: ignore[arg-type]
+            push = unit * jax.grad(data.link.log_slope)(level) / 2
+        step, root = regress(shares * bends, shares * slopes, push)
         if not is_linear:
             step *= damping(unit * jnp.max(jnp.abs(matmul(columns.T, step))))
         excess = growth * (shares * slopes**2 - bends)
@@ -60,10 +65,17 @@ def rough_fit(units: Units, columns: Array | None = None) -> RoughFit:
         variance = jnp.clip(wanted, jnp.maximum(variance / 16, 0.05), 4 * variance)
         return (coef + step, variance), jnp.linalg.norm(root[:, 0])
 
-    gaps = jnp.clip(jnp.where(used, estimate - known, 0) / unit, -1e8, 1e8)
-    weights = 1 / (1 + jnp.minimum(se / unit, 1e8) ** 2)
-    coef, _ = regress(weights, weights * gaps)
-    sizes = weighting.total(weights * jnp.abs(gaps - matmul(columns.T, coef)))
-    variance = (sizes / (weighting.total(weights) + 1e-20)) ** 2 + 0.05
+    gaps = jnp.clip(jnp.where(used, estimate - known, 0) / unit, -1e12, 1e12)
+    noise = 1 + jnp.minimum(se / unit, 1e8) ** 2
+
+    def reweigh(residuals: Array, _: None) -> tuple[Array, Array]:
+        """A step towards least absolute deviations, which a wild outlier can't hold back."""
+        weights = lax.rsqrt(noise * (noise + residuals**2))
+        coef = regress(weights, weights * gaps)[0]
+        return gaps - matmul(columns.T, coef), coef
+
+    residuals, coefs = lax.scan(reweigh, 0 * gaps, length=_STEPS)
+    logs = weighting.total(jnp.log1p(residuals**2) / noise) / (weighting.total(1 / noise) + 1e-20)
+    coef, variance = coefs[-1], 1.5 * jnp.expm1(logs) + 0.05
     (coef, _), sds = lax.scan(improve, (coef, variance), length=_STEPS)
     return RoughFit(unit * coef[0], unit * jnp.minimum(sds[-1], 1e6), unit * coef[1:])
