@@ -26,6 +26,7 @@ __all__ = [
 ]
 
 _ARMS = ("", "control_")
+_TABLE, _SUMMARY = ("events", "trials"), ("mean", "sd", "n")
 Columns = dict[str, Array]
 
 
@@ -43,20 +44,16 @@ def log_risk_ratio(
         >>> print(f"{data.y[0]:.3f} ± {data.se[0]:.3f}")
         -0.889 ± 0.571
     """
-    columns = _columns(
-        events=events, trials=trials, control_events=control_events, control_trials=control_trials
-    )
-    return _observation(Normal, _risk_ratio, _table_checks, columns)
+    columns = events, trials, control_events, control_trials
+    return _observation(Normal, _risk_ratio, _table_checks, _columns(_TABLE, columns))
 
 
 def log_odds_ratio(
     events: ArrayLike, trials: ArrayLike, *, control_events: ArrayLike, control_trials: ArrayLike
 ) -> Normal:
     """As `log_risk_ratio`, for the odds."""
-    columns = _columns(
-        events=events, trials=trials, control_events=control_events, control_trials=control_trials
-    )
-    return _observation(Normal, _odds_ratio, _table_checks, columns)
+    columns = events, trials, control_events, control_trials
+    return _observation(Normal, _odds_ratio, _table_checks, _columns(_TABLE, columns))
 
 
 def difference(
@@ -78,10 +75,8 @@ def difference(
         >>> print(f"{data.y[0]:.0f} ± {data.se[0]:.2f}, on {data.df[0]:.0f} degrees of freedom")
         2 ± 1.41, on 6 degrees of freedom
     """
-    columns = _columns(
-        mean=mean, sd=sd, n=n, control_mean=control_mean, control_sd=control_sd, control_n=control_n
-    )
-    return _observation(StudentT, _difference, _arm_checks, columns)
+    columns = mean, sd, n, control_mean, control_sd, control_n
+    return _observation(StudentT, _difference, _arm_checks, _columns(_SUMMARY, columns))
 
 
 def standardised_difference(
@@ -94,10 +89,8 @@ def standardised_difference(
     control_n: ArrayLike,
 ) -> Normal:
     """Hedges's g: that difference over the pooled sd, corrected for its bias in small studies."""
-    columns = _columns(
-        mean=mean, sd=sd, n=n, control_mean=control_mean, control_sd=control_sd, control_n=control_n
-    )
-    return _observation(Normal, _hedges, _arm_checks, columns)
+    columns = mean, sd, n, control_mean, control_sd, control_n
+    return _observation(Normal, _hedges, _arm_checks, _columns(_SUMMARY, columns))
 
 
 def relative_lift(
@@ -110,14 +103,13 @@ def relative_lift(
     control_n: ArrayLike,
 ) -> Normal:
     """`mean / control_mean − 1`, with the delta method's standard error."""
-    columns = _columns(
-        mean=mean, sd=sd, n=n, control_mean=control_mean, control_sd=control_sd, control_n=control_n
-    )
-    return _observation(Normal, _lift, _lift_checks, columns)
+    columns = mean, sd, n, control_mean, control_sd, control_n
+    return _observation(Normal, _lift, _lift_checks, _columns(_SUMMARY, columns))
 
 
-def _columns(**given: Any) -> tuple[Columns, Any]:
+def _columns(names: tuple[str, ...], values: tuple[Any, ...]) -> tuple[Columns, Any]:
     """The arguments as arrays of one shape, and their pandas labels."""
+    given = dict(zip((arm + name for arm in _ARMS for name in names), values, strict=True))
     labels = aligned_labels({}, **{name: (x, 0) for name, x in given.items()})
     dtype = float_type(*given.values())
     arrays = {name: as_float(name, x, dtype) for name, x in given.items()}
@@ -208,7 +200,7 @@ def _lift_checks(columns: Columns) -> list[Check]:
 def _arms(columns: Columns) -> tuple[list[Array], Array]:
     """The means, sds and sizes, treated arm first, and harmless where there is no spread."""
     where = _has_spread(columns)
-    names = (arm + name for name in ("mean", "sd", "n") for arm in _ARMS)
+    names = (arm + name for name in _SUMMARY for arm in _ARMS)
     return [jnp.where(where, columns[name], 2) for name in names], where
 
 

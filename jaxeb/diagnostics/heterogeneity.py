@@ -11,7 +11,7 @@ from jaxeb.core.arrays import ArrayLike
 from jaxeb.core.checks import passes, require
 from jaxeb.distributions.gamma_beta import chi_square
 from jaxeb.families.normal.prior import NormalPrior
-from jaxeb.model.prior import all_checks, batched_checks
+from jaxeb.model.checks import all_checks, batched_checks
 from jaxeb.model.units import Units
 from jaxeb.numerics import incomplete
 from jaxeb.observations.base import require_kind

@@ -18,9 +18,10 @@ from jaxeb.core.status import Status
 from jaxeb.families.mixture.adaptive import AdaptivePrior
 from jaxeb.fitting.result import Fit
 from jaxeb.fitting.summaries import Dataset
+from jaxeb.model.checks import all_checks, batched_checks
 from jaxeb.model.hyperpriors import Hyperprior
 from jaxeb.model.learner import FittedPrior, Options, learner_for
-from jaxeb.model.prior import Prior, all_checks, batched_checks
+from jaxeb.model.prior import Prior
 from jaxeb.model.terms import COEFFICIENTS
 from jaxeb.model.units import Units
 from jaxeb.observations.base import Observation

@@ -11,7 +11,8 @@ from jaxeb.core.labels import quoted
 from jaxeb.core.status import Status
 from jaxeb.fitting.fit import CONVERGENCE_ADVICE
 from jaxeb.groups.layout import Tile
-from jaxeb.model.prior import Prior, all_checks
+from jaxeb.model.checks import all_checks
+from jaxeb.model.prior import Prior
 from jaxeb.model.units import Units
 from jaxeb.runtime.batching import over_datasets
 

@@ -30,8 +30,9 @@ def is_traced(*trees: Any) -> bool:
 def is_plain(*trees: Any) -> bool:
     """Whether this is a direct call, with any arrays on the default device alone."""
     leaves = jax.tree.leaves(trees)
-    # Inside `jit`, the arguments may be constants, but a new array is traced.
-    if is_traced(leaves, probe := _traced_under_jit(np.float32(0))):
+    # Inside `jit`, the arguments may be constants, but a new array is traced. With `jit` disabled
+    # the probe comes back as it went in.
+    if is_traced(leaves, probe := _traced_under_jit(np.float32(0))) or not isinstance(probe, Array):
         return False
     home = _first_device()
     return all(x.sharding == home for x in (probe, *leaves) if isinstance(x, Array))

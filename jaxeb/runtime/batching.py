@@ -53,7 +53,7 @@ def over_datasets(
         if chunks > 1:
             compile_for = partial(_for_chunks, function, fixed, shared)
             return on_all_cores(compile_for, batch, arguments, chunks)
-    if is_plain(arguments, shared) and not jax.config.jax_disable_jit:
+    if is_plain(arguments, shared):
         return programs.run(_in_blocks, (function, fixed, batch), arguments, shared)
     return _compiled(function, fixed, batch, arguments, shared)
 

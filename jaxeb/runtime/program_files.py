@@ -96,10 +96,19 @@ def _surroundings() -> Any:
     for path in sorted(_PACKAGE.rglob("*.py")):
         source.update(path.read_bytes())
     versions = [metadata.version(name) for name in ("jax", "jaxlib", "optax", "numpy", "scipy")]
-    device = jax.devices()[0]
-    features = np._core._multiarray_umath.__cpu_features__  # type: ignore[attr-defined]
-    hardware = platform.machine(), features, XLA_THREADS, device.device_kind, jax.device_count()
+    device = jax.local_devices()[0]
+    hardware = _processor(), XLA_THREADS, device.device_kind, device.id, jax.device_count()
     return source.hexdigest(), sys.version, versions, hardware, device.client.platform_version
+
+
+def _processor() -> Any:
+    """Its model and instructions, since machines may share a home folder."""
+    lines = list[str]()
+    with contextlib.suppress(OSError):
+        lines = Path("/proc/cpuinfo").read_text().partition("\n\n")[0].splitlines()
+    described = [line for line in lines if line.startswith(("model name", "flags", "Features"))]
+    features = np._core._multiarray_umath.__cpu_features__  # type: ignore[attr-defined]
+    return platform.machine(), described, features
 
 
 def read(name: str | None) -> Any:

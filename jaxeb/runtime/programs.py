@@ -15,7 +15,7 @@ from jaxeb.runtime.arrays import SETTINGS, is_plain
 _KEPT = 48  # programs; each holds hundreds of the process's limited memory maps
 _QUIET_SECONDS = 3.0
 # For work this small, LLVM's optimisations take far longer than they could ever save.
-_EFFORT = {
+_EFFORT: dict[int, Any] = {
     2**9: {"xla_backend_optimization_level": 0},
     2**14: {"xla_backend_optimization_level": 1, "xla_llvm_disable_expensive_passes": True},
 }
@@ -30,8 +30,7 @@ def run(function: Callable[..., Any], fixed: tuple[Hashable, ...], *arguments: A
 
 def run_anywhere(function: Callable[..., Any], fixed: tuple[Hashable, ...], *arguments: Any) -> Any:
     """The same, for arguments that may be traced or on any devices."""
-    plain = is_plain(arguments) and not jax.config.jax_disable_jit
-    return (run if plain else _jitted)(function, fixed, *arguments)
+    return (run if is_plain(arguments) else _jitted)(function, fixed, *arguments)
 
 
 @partial(jax.jit, static_argnums=(0, 1))

@@ -56,7 +56,8 @@ def test_a_true_prior_prints_no_check():
     assert lines[:2] == ['Normal data with a NormalPrior, method "reml": 400 units', "status: OK"]
     assert lines[2].startswith("prior: ")
     assert f"variance {regression(TRUTHS['normal']).prior.variance:.4g}" in lines[2]
-    assert lines[3].split() == ["unit", "raw", "estimate", "sd", "2.5%", "97.5%"]
+    assert lines[-13].startswith("heterogeneity: Q = ")
+    assert lines[-12].split() == ["unit", "raw", "estimate", "sd", "2.5%", "97.5%"]
     assert lines[-1] == "... and 390 more; see table()"
 
 

@@ -31,7 +31,20 @@ def rows(values):
     return eb.encode(values, np.array([0, 0, 0, 1, 1, 1, 3, 4]), size=5)
 
 
+def mixture_with_terms(y, se, x, where):
+    data = eb.Normal(y, se=se, where=where)
+    prior = eb.ScaleMixturePrior(size=4)
+    return eb.fit(data, prior, covariates=x[..., None], scale_offset=x / 4).mean
+
+
+def robust_lifts(mean, sd, _):
+    data = eb.effects.relative_lift(mean, sd, 4, control_mean=2, control_sd=1, control_n=9)
+    return eb.robust_interval(eb.fit(data, eb.NormalPrior(mean=0.0, variance=0.1)))
+
+
 FEATURES = {
+    "mixture with terms": Feature(mixture_with_terms, (Y, SE, X), MASKS, order=1),
+    "effects and robust intervals": Feature(robust_lifts, (Y, SE), order=1),
     "default prior": Feature(default, (Y, SE), MASKS, order=1),
     "clusters and scales": Feature(clusters_and_scales, (Y, SE, X), MASKS, order=1),
     "lognormal": Feature(lognormal, (5 + 4 * Y**2, SE), MASKS, order=1),

@@ -12,9 +12,9 @@ from jaxeb.distributions.base import Component, Distribution
 from jaxeb.distributions.links import IDENTITY, damping
 from jaxeb.distributions.mixture import Family, Mixture, draw_index
 from jaxeb.families.laplace.kernels import Kernel
-from jaxeb.families.laplace.likelihood import Errors, Node
 from jaxeb.families.laplace.limits import cluster_limits, field_limits
 from jaxeb.families.laplace.model import Model
+from jaxeb.families.laplace.nodes import Errors, Node
 from jaxeb.families.laplace.tree import Tree
 from jaxeb.model.learner import FittedPrior, Intervals
 from jaxeb.model.prior import Prior

@@ -11,8 +11,9 @@ from numpy.polynomial.hermite_e import hermegauss
 from jaxeb.core.status import status_of
 from jaxeb.families.conjugate.prior import ConjugatePrior
 from jaxeb.families.laplace.fitted import FittedLaplace
-from jaxeb.families.laplace.likelihood import Likelihood, Node, Solution
+from jaxeb.families.laplace.likelihood import Likelihood, Solution
 from jaxeb.families.laplace.model import Model
+from jaxeb.families.laplace.nodes import Node
 from jaxeb.families.linked.beta import BetaPrior
 from jaxeb.families.linked.gamma import GammaPrior
 from jaxeb.families.linked.inverse_gamma import InverseGammaPrior

@@ -11,6 +11,7 @@ from jaxeb.core.pytree import Pytree
 from jaxeb.distributions.links import IDENTITY, damping
 from jaxeb.families.laplace.kernels import Kernel
 from jaxeb.families.laplace.model import FirstGuess, Model, Parts
+from jaxeb.families.laplace.nodes import Errors, Node
 from jaxeb.families.laplace.tree import Elimination, Tree
 from jaxeb.model.hyperpriors import Hyperprior, log_reference_ratio
 from jaxeb.model.units import Units
@@ -20,7 +21,6 @@ from jaxeb.numerics.linalg import (
     log_diagonal,
     matmul,
     solve,
-    squared_norms,
     weighted_gram,
 )
 from jaxeb.numerics.quasi_newton import Sighting
@@ -37,25 +37,6 @@ class Place(NamedTuple):
 
     coef: Array
     effects: Array
-
-
-class Node(Pytree, stored_as="laplace node"):
-    """One value of x, and the normal posterior that the rest then have.
-
-    Attributes:
-        root: F, where FᵀF is the coefficients' covariance.
-        loadings: How far each cluster's effect falls as each coefficient rises.
-        kept: As in `Elimination`.
-        own_variances: Likewise.
-    """
-
-    x: Array
-    coef: Array
-    root: Array
-    effects: Array
-    loadings: Array
-    kept: Array
-    own_variances: Array
 
 
 class _Equations(NamedTuple):
@@ -268,33 +249,6 @@ class Solution(NamedTuple):
         return log_reference_ratio(
             noise, on_link, units.weighting, units.data.count_size is not None
         )
-
-
-class Errors(NamedTuple):
-    """The error in each unit's centre at one node.
-
-    Attributes:
-        by_coef: Its loadings on independent standard normals, which come from the coefficients.
-        by_clusters: The variance that is left.
-        kept: For each level, as in `Elimination`. It is 1 for a new cluster.
-    """
-
-    by_coef: Array
-    by_clusters: Array
-    kept: Array
-
-    @classmethod
-    def of(cls, node: Node, tree: Tree, columns: Array, variances: Array) -> Self:
-        """For any units, given their columns and the levels' variances."""
-        kept, left = tree.per_unit(node.kept, 1), jnp.zeros(1, node.kept.dtype)
-        for share, variance in zip(kept, variances, strict=True):
-            left = share * (share * left + variance)
-        return cls(matmul(node.root, columns - jax.vmap(tree.paths)(node.loadings)), left, kept)
-
-    @property
-    def total(self) -> Array:
-        """The variance."""
-        return squared_norms(self.by_coef) + self.by_clusters
 
 
 def _newton(likelihood: Likelihood, parts: Parts, spreads: Array) -> tuple[Array, Array]:

@@ -11,8 +11,8 @@ from jax.scipy.special import ndtri
 from jaxeb.core.pytree import static
 from jaxeb.distributions.mixture import Family, Mixture
 from jaxeb.distributions.normal import Gaussian
-from jaxeb.families.laplace.likelihood import Node
 from jaxeb.families.laplace.model import Model
+from jaxeb.families.laplace.nodes import Node
 from jaxeb.model.learner import Intervals
 from jaxeb.numerics.linalg import matmul, squared_norms
 
