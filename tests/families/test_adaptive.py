@@ -196,7 +196,7 @@ def test_a_sentinel_among_the_estimates_leaves_the_others_alone():
     fit = eb.fit(eb.Normal(y, se=SE))
     assert_allclose(fit.mean[:, 0], 9_999_999, rtol=1e-6)
     assert np.median(fit.sd / SE) < 0.8
-    assert coverage(fit, 1 + Z) > 0.93
+    assert coverage(fit, np.where(y > 1e6, y, 1 + Z)) > 0.93
 
 
 def test_no_events_at_all_leave_room_for_the_rates_that_would_often_give_none():

@@ -146,7 +146,7 @@ def test_summaries_describe_each_coordinate(single):
     assert_allclose(single.sf([0.0, 4.0]), marginal.sf([0, 4]), rtol=1e-3, atol=1e-30)
     exact = dense(Y[0], COV, single.prior.cov)
     assert_allclose(single.shrinkage, np.einsum("iaa->ia", exact["b"]), atol=1e-5)
-    assert single.table()["lower"].shape == (K, D)
+    assert_allclose(single.table()["lower_1"], single.interval()[0][:, 1])
     assert "\n4, 1 " in str(single)
 
     unseen = single.predict()
@@ -251,7 +251,7 @@ def with_matrix(matrix):
         (lambda: fit(np.zeros((2, 33)), np.eye(33)), "the limit is 32"),
         (lambda: fit(Y[0], with_matrix(np.ones((2, 2)))), r"`cov\[3, .*positive definite"),
         (lambda: fit(Y[0], with_matrix([[1, 0], [0.5, 1]])), r"`cov\[3, 0, 1\]`.*symmetric"),
-        (lambda: fit(Y[0], with_matrix([[1, 0], [0, np.inf]])), "missing coordinate"),
+        (lambda: fit(Y[0], with_matrix([[1, 0], [0, np.inf]])), "missing out with `where=`"),
         (lambda: fit(Y[0] + 1e6, COV), "x64"),
         (lambda: eb.MultivariateNormalPrior(cov=[[1, 2], [2, 1]]), "semidefinite"),
         (lambda: eb.MultivariateNormalPrior(cov=[[0, 1e-9], [1e-9, 1]]), "semidefinite"),
