@@ -43,7 +43,7 @@ def new_units(old: Units, data: Observation | None, **arguments: Any) -> Units:
             f"`data` has {data.raw.shape[-1]} coordinates but the fit had {old.data.raw.shape[-1]}."
         )
     require_same_columns("y", data._columns, old.data._columns)
-    converted = jax.tree.map(lambda x: x.astype(dtype), data)
+    converted = jax.tree.map(lambda x: x.astype(jax.dtypes.canonicalize_dtype(dtype)), data)
     converted = converted._replace(_labels=data._labels, _columns=old.data._columns)
     units = Units.of(converted, known, **arguments)
     return units._replace(

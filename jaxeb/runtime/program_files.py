@@ -13,6 +13,8 @@ import pickle
 import platform
 import secrets
 import sys
+import threading
+from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -30,6 +32,7 @@ MOST_BYTES = 2**29
 
 _PACKAGE = Path(__file__).parents[1]
 _SUFFIX = ".program"
+_STDERR_LOCK = threading.Lock()
 
 
 class _ForeignError(Exception):
@@ -111,6 +114,20 @@ def _processor() -> Any:
     return platform.machine(), described, features
 
 
+@contextlib.contextmanager
+def _without_loader_messages() -> Iterator[None]:
+    """XLA in JAX 0.10 mistakes its own tuning flags for instructions that the processor lacks.
+
+    It says so at length on each load. A file's name already pins the processor.
+    """
+    with _STDERR_LOCK, open(os.devnull, "wb") as nowhere, open(os.dup(2), "wb") as stderr:
+        os.dup2(nowhere.fileno(), 2)
+        try:
+            yield
+        finally:
+            os.dup2(stderr.fileno(), 2)
+
+
 def read(name: str | None) -> Any:
     """The program, or None."""
     if name is None or (place := folder()) is None:
@@ -121,9 +138,10 @@ def read(name: str | None) -> Any:
             if b"lapack" in whole:  # JAX links LAPACK only when it lowers a call
                 jax.jit(jax.lax.linalg.cholesky).lower(np.eye(2, dtype=np.float32))
             code, inputs, outputs = pickle.loads(whole[32:])
-            program = serialize_executable.deserialize_and_load(
-                code, inputs, outputs, execution_devices=jax.local_devices()[:1]
-            )
+            with _without_loader_messages():
+                program = serialize_executable.deserialize_and_load(
+                    code, inputs, outputs, execution_devices=jax.local_devices()[:1]
+                )
             with contextlib.suppress(OSError):
                 (place / name).touch()
             return program
