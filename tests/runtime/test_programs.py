@@ -29,7 +29,7 @@ def in_new_process(folder, k):
     return compiled
 
 
-def test_a_later_process_reuses_programs_unless_they_are_damaged(tmp_path):
+def test_a_later_process_reuses_programs_unless_they_are_damaged(tmp_path, capfd):
     first, later = in_new_process(tmp_path, 10), in_new_process(tmp_path, 20)
     files = list((tmp_path / "programs").iterdir())
     assert len(files) == first - later >= 3
@@ -38,6 +38,7 @@ def test_a_later_process_reuses_programs_unless_they_are_damaged(tmp_path):
         assert np.float32(1234.5678).tobytes() not in path.read_bytes()
         path.write_bytes(path.read_bytes()[:-100])
     assert in_new_process(tmp_path, 10) == first
+    assert "cpu_aot_loader" not in capfd.readouterr().err
 
 
 def test_a_folder_that_others_can_write_or_nobody_can_is_not_used(tmp_path, monkeypatch):
