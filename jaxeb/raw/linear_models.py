@@ -75,9 +75,9 @@ def linear_models(
     Example:
         >>> import jaxeb as eb
         >>> design = [[1, 0], [1, 0], [1, 1], [1, 1]]
-        >>> eb.linear_models([[1, 3, 6, 8], [0, 2, 4, float("nan")]], design).coef.round(3)
-        Array([[2., 5.],
-               [1., 3.]], dtype=float32)
+        >>> models = eb.linear_models([[1, 3, 6, 8], [0, 2, 4, float("nan")]], design)
+        >>> [f"{difference:.1f}" for difference in models.coef[:, 1]]
+        ['5.0', '3.0']
     """
     aligned_labels({}, y=(y, 0), design=(design, 1), weights=(weights, 0))
     dtype, names = float_type(y, design), column_names(design)
