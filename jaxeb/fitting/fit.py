@@ -1,26 +1,23 @@
 """`fit`: check the arguments, batch, and hand each dataset to its prior's learner."""
 
-import sys
 import warnings
+from functools import partial
 from typing import Any
 
-import chex
-import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
-from jax import Array
 
 from jaxeb.core.arrays import ArrayLike
-from jaxeb.core.checks import first_index, passes, require
+from jaxeb.core.checks import first_index, require
 from jaxeb.core.functions import Function
 from jaxeb.core.status import Status
 from jaxeb.families.mixture.adaptive import AdaptivePrior
+from jaxeb.fitting.learning import fit_one
+from jaxeb.fitting.long import each_dataset, fit_long, is_long
 from jaxeb.fitting.result import Fit
-from jaxeb.fitting.summaries import Dataset
-from jaxeb.model.checks import all_checks, batched_checks
+from jaxeb.model.checks import batched_checks
 from jaxeb.model.hyperpriors import Hyperprior
-from jaxeb.model.learner import FittedPrior, Options, learner_for
+from jaxeb.model.learner import learner_for
 from jaxeb.model.prior import Prior
 from jaxeb.model.terms import COEFFICIENTS
 from jaxeb.model.units import Units
@@ -134,12 +131,21 @@ def fit_quietly(
 
     `lone` flags the datasets that are one unit and padding. Nothing is estimated from those.
     """
-    padded = None if is_traced(prior, hyperprior) else units.padded_to_share()
-    own = (padded or units, prior, lone if prior.estimates_anything(units) else None)
-    *moments, status, filled, learned = over_datasets(
-        _fit_one, units.data.shape[:-1], *own, shared=(hyperprior,), fixed=(method, optimizer)
+
+    def fit_all(units: Units, prior: Prior, lone: Any) -> Any:
+        padded = None if is_traced(prior, hyperprior) else units.padded_to_share()
+        own, batch = (padded or units, prior, lone), units.data.shape[:-1]
+        mean, sd, *rest = over_datasets(
+            fit_one, batch, *own, shared=(hyperprior,), fixed=(method, optimizer)
+        )
+        return *(cut_on_host((mean, sd), *units.data.shape) if padded else (mean, sd)), *rest
+
+    run = fit_all
+    if is_long(units, prior, hyperprior):
+        run = partial(each_dataset, partial(fit_long, fit_all, hyperprior, (method, optimizer)))
+    mean, sd, status, filled, learned = run(
+        units, prior, lone if prior.estimates_anything(units) else None
     )
-    mean, sd = cut_on_host(moments, units.data.shape[0]) if padded else moments
     filled = filled._replace(_columns=units.columns or prior._columns)
     return Fit(mean, sd, status, filled, method, learned, units)
 
@@ -197,42 +203,6 @@ def _has_repeats(units: Units) -> bool:
     if units.weights is None or units.data.shape[-1] > 1:
         return False
     return is_traced(units.weights) or bool(np.any(np.asarray(units.weights) > 1))
-
-
-def _fit_one(
-    units: Units,
-    prior: Prior,
-    lone: Array | None,
-    hyperprior: Hyperprior | None,
-    method: str,
-    optimizer: optax.GradientTransformation | None,
-) -> tuple[Array, Array, Array, Prior, FittedPrior]:
-    chex.assert_rank(units.data.observed, 1)
-    valid = passes(all_checks(units, prior))
-    is_float = lambda x: jnp.issubdtype(x.dtype, jnp.floating)
-    for parameter in filter(is_float, jax.tree.leaves(hyperprior)):
-        valid &= ~jnp.isnan(parameter).any()
-    without_nan = lambda x: jnp.where(jnp.isnan(x), 1, x) if is_float(x) else x
-    hyperprior = jax.tree.map(without_nan, hyperprior)
-    length = units.data.shape[-1] if units.weights is None else sys.maxsize
-    inner, seen, terms = prior.cleaned(valid).separated(
-        units.padded_for_cpu().cleaned(valid).for_learning()
-    )
-    options = Options(hyperprior, optimizer, length)
-    learned, filled, status = learner_for(seen, inner).learn(inner, seen, method, options)
-    learned, filled = learned._replace(terms=terms), filled.joined(terms)
-    chex.assert_shape([learned.pooled, status], ())
-    if lone is not None:
-        lone &= seen.count <= 1
-        learned = learned._replace(pooled=learned.pooled & ~lone)
-        status = jnp.where(lone, Status.TOO_FEW_UNITS, status)
-        if (name := prior.spread_name) and prior.given_spread is None:
-            filled = filled._replace(**{name: jnp.where(lone, jnp.inf, filled.given[name])})
-    dataset = Dataset(units, learned, valid)
-    status = jnp.where(valid, status, Status.INVALID_INPUT).astype(jnp.int32)
-    mean, sd = dataset.mean_and_sd()
-    chex.assert_equal_shape([mean, sd, units.data._first])
-    return mean, sd, status, dataset.or_nan(filled), learned
 
 
 def _report(units: Units, prior: Prior, status: np.ndarray) -> None:

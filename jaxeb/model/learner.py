@@ -107,6 +107,9 @@ class Options(NamedTuple):
 class Learner:
     """Learns a kind of prior from a kind of data."""
 
+    merges: ClassVar[bool] = False
+    """Whether each unit costs so much that a long dataset's like units should be merged."""
+
     def takes(self, units: Units) -> bool:
         """Whether it can fit these units' terms. If not, the next learner for the pair is asked."""
         return True

@@ -68,7 +68,9 @@ class Observation(Pytree):
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         forget_closed_forms(
-            cls, Observation, ("host_threshold", "count_size", "log_density_on_link")
+            cls,
+            Observation,
+            ("host_threshold", "count_size", "log_density_on_link", "is_mergeable"),
         )
 
     def __init__(
@@ -115,9 +117,13 @@ class Observation(Pytree):
         *batch, count = self.shape
         if batch or not (length := shared_length(count)) or not is_plain(self, others):
             return None
-        padded = padded_on_host(self, length := max(length, least))
-        mask = np.where(np.arange(length) < count, 1 if self._mask is None else padded._mask, 0)
-        return padded._replace(_mask=mask.astype(self.dtype))
+        return padded_on_host(self, max(length, least)).masked_beyond(count)
+
+    def masked_beyond(self, count: int) -> Self:
+        """One dataset on the host, with a mask that leaves out all but the first `count` units."""
+        mask = np.ones(self.shape, self.dtype) if self._mask is None else np.array(self._mask)
+        mask[count:] = 0
+        return self._replace(_mask=mask)
 
     def _field_shape(self, name: str, first: Shape) -> Shape:
         return first
@@ -300,6 +306,19 @@ class Observation(Pytree):
         likelihood = lambda z: constant.log_density(self.link.inverse(z))
         peak = mode(likelihood, jnp.zeros(self.shape, self.dtype))
         return peak, jnp.min(jnp.abs(contours(likelihood, peak, (0.5,)) - peak), axis=0)
+
+    @property
+    def is_mergeable(self) -> bool:
+        """Whether `stabilised` and `from_stabilised` are known, so that like units can merge."""
+        return False
+
+    def stabilised(self) -> tuple[Array, Array]:
+        """Each unit's estimate and standard error, on a scale where that does not depend on θ."""
+        raise NotImplementedError
+
+    def from_stabilised(self, estimate: Any, se: Any) -> dict[str, Any]:
+        """The fields that would give those, as arrays of the same kind."""
+        raise NotImplementedError
 
     def widen(self, lower: Array, upper: Array) -> tuple[Array, Array]:
         """Extend intervals to an end of θ's range, for units whose data lie on it."""

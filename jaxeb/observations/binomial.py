@@ -1,6 +1,6 @@
 """Successes out of a known number of trials."""
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import jax.numpy as jnp
 import numpy as np
@@ -117,6 +117,20 @@ class Binomial(Observation, stored_as="Binomial"):
     def normal_approximation(self) -> tuple[Array, Array]:
         a, b = self.successes + 0.5, self.failures + 0.5
         return jnp.log(a / b), jnp.sqrt(1 / a + 1 / b)
+
+    @property
+    def is_mergeable(self) -> bool:
+        return True
+
+    def stabilised(self) -> tuple[Array, Array]:
+        angle = jnp.arctan2(jnp.sqrt(self.successes), jnp.sqrt(self.failures))
+        # A stand-in's successes are rounded, which must not disturb its failures.
+        held = jnp.finfo(self.dtype).eps * self.successes < 1e-3 * jnp.sqrt(self.failures + 1)
+        return jnp.where(held, 2 * angle, jnp.nan), self.trials**-0.5
+
+    def from_stabilised(self, estimate: Any, se: Any) -> dict[str, Any]:
+        share = estimate.__array_namespace__().sin(estimate / 2) ** 2
+        return {"successes": share * se**-2, "trials": se**-2}
 
     def sample(self, key: Array, theta: Array) -> Array:
         return binomial(key, self.trials, jnp.broadcast_to(theta, self.shape))

@@ -1,6 +1,6 @@
 """Estimates with standard errors, which are known if the estimates are `Normal`."""
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -59,6 +59,12 @@ class Estimates(Observation):
     def normal_approximation(self) -> tuple[Array, Array]:
         return self.y, self.se
 
+    def stabilised(self) -> tuple[Array, Array]:
+        return self.y, self.se
+
+    def from_stabilised(self, estimate: Any, se: Any) -> dict[str, Any]:
+        return {"y": estimate, "se": se}
+
     def host_noise(self, theta: np.ndarray) -> np.ndarray:
         return np.asarray(self.se) ** 2
 
@@ -79,6 +85,10 @@ class Normal(Estimates, stored_as="Normal"):
 
     def __init__(self, y: ArrayLike, *, se: ArrayLike, where: ArrayLike | None = None) -> None:
         self._store(where, y=y, se=se)
+
+    @property
+    def is_mergeable(self) -> bool:
+        return True
 
     def log_density(self, theta: Array) -> Array:
         return -0.5 * ((self.y - theta) / self.se) ** 2 - jnp.log(self.se) - HALF_LOG_TWO_PI

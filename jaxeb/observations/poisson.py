@@ -1,6 +1,6 @@
 """Counts of events."""
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import jax.numpy as jnp
 import numpy as np
@@ -135,6 +135,16 @@ class Poisson(Observation, stored_as="Poisson"):
         if self.at_most is None:
             return estimate, se
         return estimate, jnp.hypot(se, (self._typical - self.counts) / (2 * count))
+
+    @property
+    def is_mergeable(self) -> bool:
+        return self.at_most is None
+
+    def stabilised(self) -> tuple[Array, Array]:
+        return 2 * jnp.sqrt(self.counts / self.exposure), self.exposure**-0.5
+
+    def from_stabilised(self, estimate: Any, se: Any) -> dict[str, Any]:
+        return {"counts": (estimate / se / 2) ** 2, "exposure": se**-2}
 
     def sample(self, key: Array, theta: Array) -> Array:
         if self.at_most is not None:

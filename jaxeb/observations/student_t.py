@@ -50,6 +50,10 @@ class StudentT(Estimates, stored_as="StudentT"):
         enough = Check("df", ~self.observed | (self.df >= 1), message, self.df)
         return [*super()._value_checks(), enough]
 
+    @property
+    def is_mergeable(self) -> bool:
+        return True
+
     def log_density(self, theta: Array) -> Array:
         return log_t_density((self.y - theta) / self.se, self.finite_df) - jnp.log(self.se)
 

@@ -13,6 +13,7 @@ from jax.core import Tracer
 
 Shape: TypeAlias = tuple[int, ...]
 
+LONGEST_SHARED = 2**16
 _ALIGNMENT = 64  # bytes
 _HOST_ELEMENTS = 2**18
 
@@ -67,7 +68,7 @@ def lengthened(array: Array, length: int) -> Array:
 
 def shared_length(length: int) -> int | None:
     """The length to which one dataset is padded, so that sizes share code. None if too long."""
-    if not 0 < length <= 2**16:
+    if not 0 < length <= LONGEST_SHARED:
         return None
     if length <= 4096:
         return next(size for size in (64, 192, 512, 1280, 4096) if length <= size)

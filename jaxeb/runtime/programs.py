@@ -5,6 +5,7 @@ import sys
 import threading
 from collections.abc import Callable, Hashable, Iterator
 from functools import lru_cache, partial
+from types import SimpleNamespace
 from typing import Any
 
 import jax
@@ -21,11 +22,20 @@ _EFFORT: dict[int, Any] = {
 }
 
 
-def run(function: Callable[..., Any], fixed: tuple[Hashable, ...], *arguments: Any) -> Any:
-    """`function(*fixed, *arguments)`, compiled, for concrete arrays on the default device."""
+def run(
+    function: Callable[..., Any], fixed: tuple[Hashable, ...], *arguments: Any, busy: bool = False
+) -> Any:
+    """`function(*fixed, *arguments)`, compiled, for concrete arrays on the default device.
+
+    If `busy`, it is part of a large job, and is optimised however small its arguments are.
+    """
     leaves, structure = jax.tree.flatten(arguments)
     settings = tuple(setting.value for setting in SETTINGS if setting is not jax.log_compiles)
-    return _program(function, fixed, structure, tuple(map(jax.typeof, leaves)), settings)(*leaves)
+    key = function, fixed, structure, tuple(map(jax.typeof, leaves)), busy
+    with (entry := _entry(key, settings)).lock:  # threads that need one program compile it once
+        if entry.program is None:
+            entry.program = _program(*key)
+    return entry.program(*leaves)
 
 
 def run_anywhere(function: Callable[..., Any], fixed: tuple[Hashable, ...], *arguments: Any) -> Any:
@@ -39,13 +49,18 @@ def _jitted(function: Callable[..., Any], fixed: Any, *arguments: Any) -> Any:
 
 
 @lru_cache(_KEPT)
-def _program(function: Any, fixed: Any, structure: Any, types: Any, settings: Any) -> Any:
-    name = program_files.name_for((function, fixed, structure), types)
+def _entry(key: Any, settings: Any) -> SimpleNamespace:
+    return SimpleNamespace(lock=threading.Lock(), program=None)
+
+
+def _program(function: Any, fixed: Any, structure: Any, types: Any, busy: bool) -> Any:
+    name = program_files.name_for((function, fixed, structure, busy), types)
     if (program := program_files.read(name)) is not None:
         return program
     flat = lambda *leaves: partial(function, *fixed)(*jax.tree.unflatten(structure, leaves))
     shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=x.weak_type) for x in types]
-    options = next((x for most, x in _EFFORT.items() if not types or types[0].size <= most), None)
+    size = max(types[0].size if types else 0, busy * max(_EFFORT))
+    options = next((x for most, x in _EFFORT.items() if size <= most), None)
     with _saying_so():
         program = jax.jit(flat).lower(*shapes).compile(options)
     program_files.write(name, program)

@@ -91,12 +91,12 @@ def on_all_cores(compile_for: Callable[[Any], Any], batch: Shape, arguments: Any
     return jax.tree.unflatten(jax.tree.structure(shapes), arrays)
 
 
-def in_order(job: Callable[[Any], Any], items: Iterable[Any], trace: Any) -> Iterator[Any]:
-    """`map` on all cores, for a job that runs the traced program.
+def in_order(job: Callable[[Any], Any], items: Iterable[Any], trace: Any = None) -> Iterator[Any]:
+    """`map` on all cores, for a job that runs the traced program, or one that needs no LAPACK.
 
     It runs only a little ahead, so it stops promptly if interrupted.
     """
-    if _factorises(trace.jaxpr.jaxpr):
+    if trace is not None and _factorises(trace.jaxpr.jaxpr):
         yield from map(job, items)
         return
     # The caller's settings may be local to its thread.

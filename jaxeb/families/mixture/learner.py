@@ -1,7 +1,7 @@
 """Learning a prior that is a finite mixture."""
 
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -31,6 +31,8 @@ _FEWEST_UNITS = {"map": 4, "ml": 2}
 
 class MixtureLearner(Learner):
     """Chooses the grid, and has the prior find its own peak."""
+
+    merges: ClassVar[bool] = True
 
     def searches(self, prior: MixturePrior, units: Units, method: str) -> bool:
         return bool(prior.unknown) and not prior.has_own_solver

@@ -38,6 +38,8 @@ from jaxeb.runtime.loops import batch_max, remembered
 class QuadratureLearner(Learner):
     """The fallback, for a pair with no closed form."""
 
+    merges: ClassVar[bool] = True
+
     def methods(self, prior: Prior) -> tuple[str, ...]:
         return tuple(method for method in prior.methods if method in ("bayes", "ml"))
 

@@ -1,0 +1,76 @@
+"""Fitting long datasets through their cells."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from jaxeb.core.status import Status
+from jaxeb.fitting.cells import Cells, filled_up
+from jaxeb.fitting.interpolation import interpolated
+from jaxeb.fitting.learning import learn_one
+from jaxeb.fitting.summaries import Dataset
+from jaxeb.model.learner import FittedPrior, learner_for
+from jaxeb.model.prior import Prior
+from jaxeb.model.units import Units
+from jaxeb.runtime import programs
+from jaxeb.runtime.arrays import is_plain
+from jaxeb.runtime.blocks import block_elements
+from jaxeb.runtime.promotion import promoting
+
+
+def is_long(units: Units, prior: Prior, *others: Any) -> bool:
+    """Whether this is a direct call on so many units, of a costly kind, that merging repays."""
+    data = units.data
+    if data.shape[-1] <= 2 * block_elements() or not data.is_mergeable or not math.prod(data.shape):
+        return False
+    if units.predictors or units.clusters is not None or not is_plain(units, prior, others):
+        return False
+    return learner_for(Units(data), prior).merges
+
+
+def each_dataset(function: Callable[..., Any], units: Units, *others: Any) -> Any:
+    """`function(units, *others)` for one dataset after another, with the results stacked."""
+    if not (batch := units.data.shape[:-1]):
+        return function(units, *others)
+    one = lambda index: jax.tree.map(lambda x: np.asarray(x)[index], (units, *others))
+    stacked = lambda *x: jax.device_put(np.stack(x).reshape(*batch, *x[0].shape))
+    return jax.tree.map(stacked, *(function(*one(index)) for index in np.ndindex(batch)))
+
+
+def fit_long(
+    fit_all: Callable[..., Any], hyperprior: Any, fixed: Any, units: Units, prior: Prior, lone: Any
+) -> Any:
+    """What `fit_one` gives. If merging does not help, that comes from `fit_all`."""
+    cells = Cells.of(units)
+    few = cells.condensed()
+    if not 1 < (count := few.data.shape[0]) <= units.data.shape[0] // 2:
+        return fit_all(units, prior, lone)
+    step = max(1 << (count - 1).bit_length(), 512) // 4  # two lengths for each doubling
+    few = filled_up(few, count + -count % step)
+    status, filled, learned = programs.run(_learn, fixed, few, prior, hyperprior, busy=True)
+    if np.asarray(status) == Status.INVALID_INPUT:  # the units themselves have the last word
+        return fit_all(units, prior, lone)
+    sd, mean = read(cells, learned, status)
+    return mean, sd, status, filled, learned
+
+
+def read(cells: Cells, learned: FittedPrior, status: Array, *levels: Any) -> list[Array]:
+    """Each unit's sd and mean or, given `Dataset.quantiles`' levels, its sd and those."""
+    state = jax.device_put((learned, status, levels))
+    return interpolated(cells, lambda units: programs.run(_exact, (), units, *state, busy=True))
+
+
+@promoting
+def _learn(method: str, optimizer: Any, units: Units, prior: Prior, hyperprior: Any) -> Any:
+    return learn_one(units, prior, None, hyperprior, method, optimizer)
+
+
+@promoting
+def _exact(units: Units, learned: FittedPrior, status: Array, levels: Any) -> list[Array]:
+    dataset = Dataset(units, learned, status != Status.INVALID_INPUT)
+    mean, sd = dataset.mean_and_sd()
+    return [sd, *dataset.quantiles((mean, sd), *levels)] if levels else [sd, mean]
