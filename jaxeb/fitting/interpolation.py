@@ -19,9 +19,9 @@ from jaxeb.runtime.arrays import aligned_empty
 from jaxeb.runtime.threads import in_order
 
 Exact: TypeAlias = Callable[[Units], Sequence[Array]]
-"""Gives the units' posterior sds, and then any other results on θ's scale."""
+"""Gives the scale on which each unit's errors are judged, and then its results."""
 
-_TOLERANCE = 0.004  # posterior sds
+_TOLERANCE = 0.004  # on that scale
 _MOST_COPIED = 2**20  # units
 _HALF = [(x, y) for x in (-0.5, 0.5) for y in (-0.5, 0.5)]
 _NODES = np.array([(x, y) for x in (0, -1, 1) for y in (0, -1, 1)] + _HALF).T
@@ -32,7 +32,7 @@ def _powers(x: Any, y: Any) -> list[Any]:
 
 
 def interpolated(cells: Cells, exact: Exact) -> list[Array]:
-    """What `exact` would give for all the units."""
+    """The results that `exact` would give for all the units."""
     units, crowded = cells.units._replace(weights=None), cells.members > _NODES.shape[1]
     # The nodes span the part of the cell where its members are, which for counts may be one point.
     means, reach = cells.means[:, crowded], 3 * cells.sds[:, crowded] + 0.005
@@ -42,8 +42,9 @@ def interpolated(cells: Cells, exact: Exact) -> list[Array]:
     unobserved = cells.window.typical.masked_beyond(0)
     values = _in_blocks(exact, Units(jax.tree.map(np.append, nodes, unobserved)))
     at_nodes = values[:, :-1].astype(float).reshape(len(values), _NODES.shape[1], -1)
+    values = values[1:]
     table = np.full((4 + 6 * len(values), cells.window.size + 1), np.nan, values.dtype)
-    table[:, slots] = np.concatenate([middle, 1 / half, *_quadratics(at_nodes)])
+    table[:, slots] = np.concatenate([middle, 1 / half, *_quadratics(at_nodes[1:], at_nodes[0])])
 
     results = [aligned_empty(units.data.shape, values.dtype) for _ in values]
     shared = jax.device_put((cells.window, table, values[:, -1]))
@@ -57,13 +58,13 @@ def interpolated(cells: Cells, exact: Exact) -> list[Array]:
     missed = np.concatenate(list(in_chunks(fill, units)))
     for start in range(0, len(missed), _MOST_COPIED):
         places = missed[start : start + _MOST_COPIED]
-        found = _in_blocks(exact, chosen(units, places), values.shape[1])
+        found = _in_blocks(exact, chosen(units, places), values.shape[1])[1:]
         for whole, part in zip(results, found, strict=True):
             whole[places] = part
     return jax.device_put(results, may_alias=True)
 
 
-def _quadratics(values: np.ndarray) -> np.ndarray:
+def _quadratics(values: np.ndarray, scales: np.ndarray) -> np.ndarray:
     """Coefficients from values of shape (results, nodes, cells). NaN for a cell that fits badly."""
     design = np.stack(_powers(*_NODES), axis=1)
     with np.errstate(invalid="ignore"):
@@ -71,7 +72,7 @@ def _quadratics(values: np.ndarray) -> np.ndarray:
         coef = np.linalg.pinv(design) @ gaps
         error = np.max(np.abs(design @ coef - gaps), axis=(0, 1))
         coef[:, 0] += values[:, 0]
-    return np.where(error <= _TOLERANCE * values[0].min(axis=0), coef, np.nan)
+    return np.where(error <= _TOLERANCE * scales.min(axis=0), coef, np.nan)
 
 
 def _in_blocks(exact: Exact, units: Units, others: int = 0) -> np.ndarray:

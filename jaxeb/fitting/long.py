@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -54,14 +55,21 @@ def fit_long(
     status, filled, learned = programs.run(_learn, fixed, few, prior, hyperprior, busy=True)
     if np.asarray(status) == Status.INVALID_INPUT:  # the units themselves have the last word
         return fit_all(units, prior, lone)
-    sd, mean = read(cells, learned, status)
-    return mean, sd, status, filled, learned
+    if learned.needs_all_units:
+        status, filled, learned = programs.run(_finish, (), units, status, filled, learned)
+    return *read(cells, Dataset.mean_and_sd, learned, status), status, filled, learned
 
 
-def read(cells: Cells, learned: FittedPrior, status: Array, *levels: Any) -> list[Array]:
-    """Each unit's sd and mean or, given `Dataset.quantiles`' levels, its sd and those."""
-    state = jax.device_put((learned, status, levels))
-    return interpolated(cells, lambda units: programs.run(_exact, (), units, *state, busy=True))
+def read_long(member: Any, shared: Any, units: Units, learned: FittedPrior, status: Array) -> Any:
+    """`read`, for a dataset whose cells are not at hand."""
+    return read(Cells.of(units), member, learned, status, *shared)
+
+
+def read(cells: Cells, member: Any, learned: FittedPrior, status: Array, *shared: Any) -> Any:
+    """`member(dataset, *shared)`: a tuple of results, each smooth in a unit's data."""
+    state = jax.device_put((learned, status, shared))
+    exact = lambda units: programs.run(_exact, (member,), units, *state, busy=True)
+    return tuple(interpolated(cells, exact))
 
 
 @promoting
@@ -70,7 +78,15 @@ def _learn(method: str, optimizer: Any, units: Units, prior: Prior, hyperprior: 
 
 
 @promoting
-def _exact(units: Units, learned: FittedPrior, status: Array, levels: Any) -> list[Array]:
+def _finish(units: Units, status: Array, filled: Prior, learned: FittedPrior) -> Any:
+    seen = learned.prepared(units.padded_for_cpu().cleaned(jnp.array(True)).for_learning())
+    learned, fields, converged = learned.finished(seen)
+    return jnp.where(converged, status, Status.NOT_CONVERGED), filled._replace(**fields), learned
+
+
+@promoting
+def _exact(member: Any, units: Units, learned: FittedPrior, status: Array, shared: Any) -> Any:
     dataset = Dataset(units, learned, status != Status.INVALID_INPUT)
-    mean, sd = dataset.mean_and_sd()
-    return [sd, *dataset.quantiles((mean, sd), *levels)] if levels else [sd, mean]
+    results = member(dataset, *shared)
+    is_on_logs = member is Dataset.log_tails_at_zero
+    return [jnp.ones_like(results[0]) / 4 if is_on_logs else dataset.mean_and_sd()[1], *results]

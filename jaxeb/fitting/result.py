@@ -1,6 +1,7 @@
 """The result of `fit`."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import jax
@@ -11,6 +12,7 @@ from jax import Array
 from jaxeb.core.arrays import ArrayLike
 from jaxeb.core.checks import passes, probability, require, require_key, whole_number
 from jaxeb.core.status import Status
+from jaxeb.fitting.long import each_dataset, is_long, read_long
 from jaxeb.fitting.prediction import new_units
 from jaxeb.fitting.printing import describe
 from jaxeb.fitting.reports import Report, as_html, as_plain
@@ -21,6 +23,7 @@ from jaxeb.model.clusters import cluster_table
 from jaxeb.model.learner import FittedPrior, Intervals
 from jaxeb.model.units import Units
 from jaxeb.observations.base import Observation
+from jaxeb.runtime import programs
 from jaxeb.runtime.arrays import cut_on_host, is_traced, padded_on_host
 from jaxeb.runtime.batching import over_datasets
 from jaxeb.runtime.sharding import gathered
@@ -63,6 +66,8 @@ class Fit(FitState, stored_as="Fit"):
     @property
     def false_sign_rate(self) -> Array:
         """min(P(θ ≤ 0), P(θ ≥ 0)): the chance of being wrong about each unit's sign."""
+        if (logs := self._by_cells(Dataset.log_tails_at_zero)) is not None:
+            return programs.run(_smaller_chance, (), *logs)
         return self._per_unit(Dataset.false_sign_rate)
 
     def interval(self, level: ArrayLike = 0.95) -> tuple[Array, Array]:
@@ -70,16 +75,18 @@ class Fit(FitState, stored_as="Fit"):
         return self._with_limits(level)[1:]
 
     def _with_limits(self, level: ArrayLike) -> tuple[Array, Array, Array]:
-        return self._per_unit(
-            Dataset.with_limits, (self.mean, self.sd), shared=(self._tail(level),)
-        )
+        tail = self._tail(level)
+        if limits := self._by_cells(Dataset.quantiles_afresh, tail, self._cast(np.array([-1, 1]))):
+            return self._each(Dataset.widened, limits, shared=(tail,))
+        return self._per_unit(Dataset.with_limits, (self.mean, self.sd), shared=(tail,))
 
     def quantile(self, q: ArrayLike) -> Array:
         """Each unit's posterior quantile at the scalar probability `q`."""
         q = probability("q", q, ends=True)
         upper = q > 0.5
         shared = (self._cast(upper + (1 - 2 * upper) * q), self._cast(2 * upper - 1)[None])
-        return self._per_unit(Dataset.quantiles, (self.mean, self.sd), shared=shared)[0]
+        found = self._by_cells(Dataset.quantiles_afresh, *shared)
+        return (found or self._per_unit(Dataset.quantiles, (self.mean, self.sd), shared=shared))[0]
 
     def cdf(self, x: ArrayLike) -> Array:
         """P(θ ≤ x) for each unit. `x` is a scalar, or broadcasts to the units."""
@@ -194,13 +201,19 @@ class Fit(FitState, stored_as="Fit"):
         return result
 
     def _for_units(self, units: Units) -> "Fit":
-        training = self._training or self._units
+        result = self._replace(_units=units, _training=self._training or self._units)
+        if is_long(units, self.prior, self._learned):
+            result = result._replace(
+                status=over_datasets(_checked, self.status.shape, units, self.status)
+            )
+            mean, sd = result._by_cells(Dataset.mean_and_sd)
+            return result._replace(mean=mean, sd=sd)
         padded = None if is_traced(self._learned) else units.padded_to_share()
         *moments, status = over_datasets(
             _predict, self.status.shape, padded or units, self._learned, self.status
         )
         mean, sd = cut_on_host(moments, units.data.shape[0]) if padded else moments
-        return Fit(mean, sd, status, self.prior, self.method, self._learned, units, training)
+        return result._replace(mean=mean, sd=sd, status=status)
 
     def table(self, level: ArrayLike = 0.95) -> dict[str, np.ndarray]:
         """NumPy columns `raw`, `estimate`, `sd`, `lower` and `upper`, for `df.assign(**table)`.
@@ -260,6 +273,13 @@ class Fit(FitState, stored_as="Fit"):
             _member, self.status.shape, state, own, shared=(shared,), fixed=(member, *fixed)
         )
 
+    def _by_cells(self, member: Callable[..., Any], *shared: Any) -> Any:
+        """For a long dataset, a member as `read_long` gives it. For any other, None."""
+        if not is_long(self._units, self.prior, self._learned, shared):
+            return None
+        read = partial(read_long, member, shared)
+        return each_dataset(read, self._units, self._learned, self.status)
+
     def _padded(self, *others: Any) -> "Fit | None":
         units = None if is_traced(self._learned, others) else self._units.padded_to_share()
         return None if units is None else self._replace(_units=units)
@@ -304,6 +324,14 @@ def _member(
     return member(Dataset(units, learned, status != Status.INVALID_INPUT), *own, *shared, *fixed)
 
 
+def _smaller_chance(first: Array, second: Array) -> Array:
+    return jnp.exp(jnp.minimum(jnp.minimum(first, second), 0))
+
+
+def _checked(units: Units, status: Array) -> Array:
+    return jnp.where(passes(units.checks()), status, Status.INVALID_INPUT)
+
+
 def _predict(units: Units, learned: FittedPrior, status: Array) -> tuple[Array, Array, Array]:
-    status = jnp.where(passes(units.checks()), status, Status.INVALID_INPUT)
+    status = _checked(units, status)
     return *Dataset(units, learned, status != Status.INVALID_INPUT).mean_and_sd(), status

@@ -82,6 +82,12 @@ class Dataset(Pytree):
         zero = jnp.zeros_like(self.units.data.raw)
         return self.or_nan(self._posterior().both_tails(zero).min(axis=0))
 
+    def log_tails_at_zero(self) -> tuple[Array, ...]:
+        """The logs of the two chances of which `false_sign_rate` is the smaller."""
+        return self.or_nan(
+            tuple(jnp.log(self._posterior().both_tails(jnp.zeros_like(self.units.data.raw))))
+        )
+
     def wrong_signs(self, point: Array) -> Array:
         """For observed units, the chances of being wrongly called above `point`, and below it."""
         even = self._replace(units=self.units.padded_for_cpu())._clean
@@ -99,10 +105,16 @@ class Dataset(Pytree):
         found = jax.vmap(lambda side: posterior.quantile(safe, side, near))(sides)
         return self.or_nan(tuple(jnp.where(ok, x, jnp.nan) for x in found))
 
+    def quantiles_afresh(self, tail: Array, sides: Array) -> tuple[Array, ...]:
+        return self.quantiles(self.mean_and_sd(), tail, sides)
+
     def with_limits(self, near: tuple[Array, Array], tail: Array) -> tuple[Array, Array, Array]:
-        """The raw estimates, and equal-tailed limits. A count of 0 has the lower limit 0."""
+        """The raw estimates, and equal-tailed limits."""
+        return self.widened(self.quantiles(near, tail, jnp.array([-1, 1], tail.dtype)), tail)
+
+    def widened(self, limits: tuple[Array, ...], tail: Array) -> tuple[Array, Array, Array]:
+        """The same, from the quantiles. A count of 0 has the lower limit 0."""
         data = self.units.data
-        limits = self.quantiles(near, tail, jnp.array([-1, 1], tail.dtype))
         lower, upper = self._clean.data.widen(*limits)
         raw = lax.stop_gradient(jnp.where(data.entries_observed, data.raw, jnp.nan))
         return raw, jnp.where(jnp.isnan(tail), tail, lower), jnp.where(jnp.isnan(tail), tail, upper)

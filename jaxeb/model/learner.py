@@ -46,6 +46,15 @@ class FittedPrior(Pytree):
         """Cleaned units, as the other methods need them."""
         return units if self.terms is None else self.terms.applied(units)
 
+    @property
+    def needs_all_units(self) -> bool:
+        """Whether, if it was learned from merged units, it must be `finished` on the real ones."""
+        return False
+
+    def finished(self, units: Units) -> tuple["FittedPrior", dict[str, Array], Array]:
+        """A copy that has gone on to these units' peak, its changed fields, and if it got there."""
+        raise NotImplementedError
+
     def cluster_effects(self, depth: int, tail: Array) -> tuple[Array, ...]:
         """One level's codes, and each cluster's estimate, sd, lower limit and upper limit."""
         raise NotImplementedError

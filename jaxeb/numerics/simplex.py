@@ -5,6 +5,7 @@ total 1. Each step solves a quadratic model: with α = 0, on a working set of th
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -19,6 +20,8 @@ from jaxeb.runtime.loops import select
 _MAX_PASSES = 300
 _WORKING_SET = 32
 _DRAWS = 4096
+_STARVED = 1.5  # a pull that shows a weight to be far too small
+_SAMPLED_STEPS = 24
 
 
 class Solution(NamedTuple):
@@ -101,9 +104,11 @@ class _Problem:
             rows = root * (table if chosen is None else table.at[chosen].get(mode="clip"))
             return jnp.matmul(rows, rows.T, precision="highest")
 
+        def from_all(chosen: Array | None) -> Array:
+            return self.table.scan(lambda t, r: (gram(t, r, chosen), None), jnp.sqrt(curvature))[0]
+
         if self.share.size <= 8 * draws or self.size <= _WORKING_SET:
-            root = jnp.sqrt(curvature)
-            return lambda chosen: self.table.scan(lambda t, r: (gram(t, r, chosen), None), root)[0]
+            return from_all
 
         # Chances in proportion to 1/f give the tails as many draws as the bulk. The draws are
         # systematic, and start elsewhere at each step, so that no error persists.
@@ -116,16 +121,26 @@ class _Problem:
         table = self.table.of(jax.tree.map(lambda x: x[drawn], self.items))
         # By Jensen's inequality the diagonal is at least pull², even where the draws miss it.
         missed = jnp.maximum(point.pull**2 / 2 - jnp.sum((root * table) ** 2, axis=1), 0)
-        return lambda chosen: (
-            gram(table, root, chosen) + jnp.diag(missed if chosen is None else missed[chosen])
-        )
+
+        def from_draws(chosen: Array | None) -> Array:
+            return gram(table, root, chosen) + jnp.diag(
+                missed if chosen is None else missed[chosen]
+            )
+
+        # The draws can miss a few precise items that alone tell two components apart.
+        return partial(lax.cond, step < _SAMPLED_STEPS, from_draws, from_all)
 
     def target(self, point: _Point, ridge: Array, step: Array) -> Array:
-        """The minimum of the quadratic model."""
-        hessian = self._hessian(point, step)
+        """The next weights to try: as a rule, the minimum of the quadratic model."""
         w, gradient = point.w, 1 - point.pull
         if self.strength is not None:
-            return quadratic.barrier(hessian(None), gradient, w, self.strength, ridge)
+            newton = lambda: quadratic.barrier(
+                self._hessian(point, step)(None), gradient, w, self.strength, ridge
+            )
+            # Newton's step can only double a weight that is far too small. EM's restores it.
+            by_em = lambda: w * point.pull + self.strength
+            return lax.cond(jnp.max(point.pull) > _STARVED, by_em, newton)
+        hessian = self._hessian(point, step)
         padded = jnp.pad(gradient, 1, constant_values=jnp.inf)
         peak = (gradient < 0) & (gradient <= padded[2:]) & (gradient < padded[:-2])
         free = (w > 0) | peak

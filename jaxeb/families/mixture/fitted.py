@@ -10,6 +10,7 @@ from jax.scipy.special import ndtri
 from jaxeb.core.pytree import static
 from jaxeb.distributions.mixture import draw_index
 from jaxeb.families.mixture.alternatives import Alternatives, bootstrap, importance_sample
+from jaxeb.families.mixture.free_weights import best_weights
 from jaxeb.families.mixture.objective import (
     MixtureObjective,
     error_root,
@@ -62,6 +63,22 @@ class FittedMixture(FittedPrior, stored_as="mixture fit"):
         if self.location_error is not None:
             prior = prior._replace(_mean_sd=self.coordinates.unit * jnp.sqrt(self.location_error))
         return prior if self.outliers is None else prior.with_outliers(OutlierTail(*self.outliers))
+
+    @property
+    def needs_all_units(self) -> bool:
+        """The classical estimate promises a gap in the likelihood of the data themselves."""
+        return (
+            self.method == "ml"
+            and self.coordinates.prior.has_own_solver
+            and "weights" in self.requested.unknown
+        )
+
+    def finished(self, units: Units) -> tuple[Self, dict[str, Array], Array]:
+        prior, unit = self.prior, self.coordinates.unit
+        objective = MixtureObjective(self.coordinates, self._moved(units), units.count, unit, "ml")
+        weights, converged = best_weights(prior, objective, prior.proportions())
+        moved = self._replace(x=self.x.at[-len(weights) :].set(weights))
+        return moved, {"weights": weights}, converged
 
     def _moved(self, units: Units) -> Units:
         return units if self.regression is None else self.regression.moved(units)
