@@ -5,7 +5,7 @@ from jax import Array, lax
 
 from jaxeb.core.pytree import Pytree, static
 from jaxeb.runtime.arrays import lengthened
-from jaxeb.runtime.loops import select
+from jaxeb.runtime.loops import batch_max, select
 
 
 class Distribution(Pytree):
@@ -101,9 +101,10 @@ class Either(Distribution):
         return select(self.flag, *(d.tail(x, side, inclusive) for d in (self.first, self.second)))
 
     def quantile(self, probability: Array, side: Array | int, near: tuple[Array, Array]) -> Array:
-        return select(
-            self.flag, *(d.quantile(probability, side, near) for d in (self.first, self.second))
-        )
+        first = self.first.quantile(probability, side, near)
+        # The second is seldom wanted, and may cost a search.
+        either = lambda: select(self.flag, first, self.second.quantile(probability, side, near))
+        return lax.cond(batch_max(~jnp.all(self.flag)), either, lambda: first)
 
 
 class Unpadded(Distribution):

@@ -26,7 +26,6 @@ _ROOM = (64, 256)  # rows: the sizes of window that are compiled
 _FEWEST_COLUMNS = 512
 _CHUNK = 2**17  # units; a longer float32 sum would lose too many digits
 _SAMPLE = 1024  # units that show where the window should be
-_ROUNDING = 4e-3  # a variance under this share of its mean square comes from such a sum
 
 
 class Window(NamedTuple):
@@ -131,7 +130,8 @@ class Cells(NamedTuple):
         x, y, xx, yy, xy, xxx = sums[slots, 2:].T / weights
         means, squares = np.stack([x, y]), np.stack([xx, yy])
         variances = squares - means**2
-        sds = np.sqrt(np.where(variances > _ROUNDING * squares + 1e-12, variances, 0))
+        rounding = _CHUNK / 4 * np.finfo(units.data.dtype).eps  # in a sum of equal terms
+        sds = np.sqrt(np.where(variances > rounding * squares + 1e-12, variances, 0))
         scale = np.where(sds > 0, sds, np.inf)
         skew = (xxx - 3 * x * xx + 2 * x**3) / scale[0] ** 3
         correlation = np.clip((xy - x * y) / scale[0] / scale[1], -1, 1)

@@ -151,7 +151,7 @@ class Fit(FitState, stored_as="Fit"):
             state,
             (),
             shared=((self._tail(level),),),
-            fixed=(Dataset.cluster_effects, depth),
+            fixed=(Dataset.cluster_effects, False, depth),
         )
         return cluster_table(
             *map(np.asarray, gathered(found)), labels=(units.cluster_labels or {depth: None})[depth]
@@ -208,7 +208,7 @@ class Fit(FitState, stored_as="Fit"):
             )
             mean, sd = result._by_cells(Dataset.mean_and_sd)
             return result._replace(mean=mean, sd=sd)
-        padded = None if is_traced(self._learned) else units.padded_to_share()
+        padded = None if is_traced(self._learned) else units.padded_to_share(result._least_length)
         *moments, status = over_datasets(
             _predict, self.status.shape, padded or units, self._learned, self.status
         )
@@ -270,8 +270,19 @@ class Fit(FitState, stored_as="Fit"):
         self._units.require_data("That result")
         state = (self._units, self._learned, self.status)
         return over_datasets(
-            _member, self.status.shape, state, own, shared=(shared,), fixed=(member, *fixed)
+            _member,
+            self.status.shape,
+            state,
+            own,
+            shared=(shared,),
+            fixed=(member, self._surely_pooled, *fixed),
         )
+
+    @property
+    def _surely_pooled(self) -> bool:
+        """A batch is not asked, since in a simulation its answer would vary, and compile again."""
+        pooled = self._learned.pooled
+        return not self.status.shape and not is_traced(pooled) and bool(np.asarray(pooled))
 
     def _by_cells(self, member: Callable[..., Any], *shared: Any) -> Any:
         """For a long dataset, a member as `read_long` gives it. For any other, None."""
@@ -280,8 +291,18 @@ class Fit(FitState, stored_as="Fit"):
         read = partial(read_long, member, shared)
         return each_dataset(read, self._units, self._learned, self.status)
 
+    @property
+    def _least_length(self) -> int:
+        """A few new units are padded as a small fit's own were, so that they share its code."""
+        length = self._training.data.shape[-1] if self._training else 0
+        return length if length <= 1280 else 0
+
     def _padded(self, *others: Any) -> "Fit | None":
-        units = None if is_traced(self._learned, others) else self._units.padded_to_share()
+        units = (
+            None
+            if is_traced(self._learned, others)
+            else self._units.padded_to_share(self._least_length)
+        )
         return None if units is None else self._replace(_units=units)
 
     def _whole(self, member: Callable[..., Any], **options: Any) -> Any:
@@ -318,10 +339,12 @@ def _member(
     own: Any,
     shared: Any,
     member: Callable[..., Any],
+    surely_pooled: bool,
     *fixed: Any,
 ) -> Any:
     units, learned, status = state
-    return member(Dataset(units, learned, status != Status.INVALID_INPUT), *own, *shared, *fixed)
+    dataset = Dataset(units, learned, status != Status.INVALID_INPUT, surely_pooled)
+    return member(dataset, *own, *shared, *fixed)
 
 
 def _smaller_chance(first: Array, second: Array) -> Array:

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxeb.core.pytree import Pytree
+from jaxeb.core.pytree import Pytree, static
 from jaxeb.distributions.base import Distribution, Either, Flat, Unpadded
 from jaxeb.distributions.gamma_beta import Unlinked
 from jaxeb.model.learner import FittedPrior, Intervals
@@ -19,11 +19,16 @@ from jaxeb.runtime.loops import batch_max
 
 
 class Dataset(Pytree):
-    """One dataset's units, as the user gave them, and the prior to apply to them."""
+    """One dataset's units, as the user gave them, and the prior to apply to them.
+
+    Attributes:
+        surely_pooled: Whether that is known beforehand, so no code for raw estimates is needed.
+    """
 
     units: Units
     learned: FittedPrior
     valid: Array
+    surely_pooled: bool = static(default=False)
 
     @property
     def _clean(self) -> Units:
@@ -37,14 +42,15 @@ class Dataset(Pytree):
         """Each unit's posterior if it has one; if not, its raw estimate; failing that, nothing."""
         data = self._clean.data
         has_prior = data.per_theta(self.learned.pooled & self.units.located)
-        return either(has_prior, pooled, either(data.entries_observed, raw, unknown))
+        other = unknown if self.surely_pooled else either(data.entries_observed, raw, unknown)
+        return either(has_prior, pooled, other)
 
     def _posterior(self) -> Distribution:
         even = self._replace(units=self.units.padded_for_cpu())
         units, learned = even._clean, self.learned
-        centre, link = learned.centre(units), units.data.link
+        (posterior, centre), link = learned.posterior_and_centre(units), units.data.link
         flat = Unlinked(Flat(link.clipped(centre)), centre, jnp.full_like(centre, jnp.inf), link)
-        whole = even._choose(learned.posterior(units), units.data.raw_distribution(), flat, Either)
+        whole = even._choose(posterior, units.data.raw_distribution(), flat, Either)
         return Unpadded(whole, *self.units.data.shape, *units.data.shape)
 
     def or_nan(self, result: Any) -> Any:

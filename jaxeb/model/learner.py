@@ -67,6 +67,10 @@ class FittedPrior(Pytree):
         """The marginal posterior of each unit."""
         raise NotImplementedError
 
+    def posterior_and_centre(self, units: Units) -> tuple[Distribution, Array]:
+        """Both, for a prior in which they share costly work."""
+        return self.posterior(units), self.centre(units)
+
     def wrong_signs(self, point: Array, units: Units) -> Array:
         """Each unit's chances of being wrongly called above `point`, and below it."""
         return self.posterior(units).both_tails(point)

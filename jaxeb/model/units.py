@@ -158,9 +158,9 @@ class Units(Pytree, stored_as="units"):
         mask = jnp.where(jnp.arange(even) < length, mask, 0).astype(self.data.dtype)
         return padded._replace(data=padded.data._replace(_mask=mask))
 
-    def padded_to_share(self) -> Self | None:
+    def padded_to_share(self, least: int = 0) -> Self | None:
         """In a direct call on one dataset, a copy whose length others share. Otherwise None."""
-        if (data := self.data.padded_to_share(others=self)) is None:
+        if (data := self.data.padded_to_share(least, others=self)) is None:
             return None
         (length,) = data.shape
         padded = padded_on_host(self._replace(data=None), length)._replace(data=data)

@@ -230,5 +230,9 @@ def mixture_weights(
     w = jnp.where(nothing, 1 / size, w)
     blank = _Point(w, jnp.ones_like(problem.share), jnp.ones_like(problem.share), w)
     ridge, gap = jnp.asarray(8 * problem.eps), jnp.where(nothing, 0, jnp.inf).astype(w.dtype)
-    point, _, _, gap, *_ = lax.while_loop(running, step, (blank, w, ridge, gap, jnp.array(True), 0))
+    # From near the peak, one step with the whole Hessian does for several with a sampled one.
+    count = 0 if start is None else _SAMPLED_STEPS * (start.sum() > 0).astype(jnp.int32)
+    point, _, _, gap, *_ = lax.while_loop(
+        running, step, (blank, w, ridge, gap, jnp.array(True), count)
+    )
     return Solution(point.w / jnp.sum(point.w), gap)

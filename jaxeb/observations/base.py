@@ -115,9 +115,14 @@ class Observation(Pytree):
     def padded_to_share(self, least: int = 0, others: Any = None) -> Self | None:
         """As `Units.padded_to_share`, if `others` are concrete too."""
         *batch, count = self.shape
-        if batch or not (length := shared_length(count)) or not is_plain(self, others):
+        if (
+            batch
+            or not count
+            or not (length := shared_length(max(count, least)))
+            or not is_plain(self, others)
+        ):
             return None
-        return padded_on_host(self, max(length, least)).masked_beyond(count)
+        return padded_on_host(self, length).masked_beyond(count)
 
     def masked_beyond(self, count: int) -> Self:
         """One dataset on the host, with a mask that leaves out all but the first `count` units."""

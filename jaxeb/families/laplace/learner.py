@@ -78,7 +78,7 @@ class LaplaceLearner(Learner):
         node, one = peak.node(), jnp.ones(1, x.dtype)
         nodes: tuple[Node, Array, Array | None] = jax.tree.map(lambda x: x[None], node), one, None
         if model.integrates and x.size:
-            nodes = _integrate(peak, root, options.length <= _FEW_UNITS)
+            nodes = _integrate(peak, node, root, options.length <= _FEW_UNITS)
         learned = FittedLaplace(pooled, model, node, root, *nodes)
         return learned, learned.filled(units), status_of(too_few, converged, boundary)
 
@@ -99,7 +99,9 @@ def _value(x: Array, likelihood: Likelihood) -> Array:
     return likelihood.at(x).value
 
 
-def _integrate(peak: Solution, root: Array, fine: bool) -> tuple[Node, Array, Array | None]:
+def _integrate(
+    peak: Solution, top: Node, root: Array, fine: bool
+) -> tuple[Node, Array, Array | None]:
     """Nodes around the peak, their weights, and the weights for coefficients and unseen units."""
     likelihood, model = peak.likelihood, peak.likelihood.model
     steps, log_volumes = (x.astype(root.dtype) for x in _rule(len(root), fine))
@@ -119,7 +121,7 @@ def _integrate(peak: Solution, root: Array, fine: bool) -> tuple[Node, Array, Ar
     logs += log_volumes
     good = jnp.isfinite(logs)
     replaced = lambda all, own: jnp.where(good.reshape(-1, *(1,) * own.ndim), all, own)
-    nodes = jax.tree.map(replaced, nodes, peak.node())
+    nodes = jax.tree.map(replaced, nodes, top)
     weights = lambda logs: jax.nn.softmax(jnp.where(good, logs, -1e30))
     is_default = (
         likelihood.hyperprior is None and model.sizes[0] and not len(model.nesting.distinct)

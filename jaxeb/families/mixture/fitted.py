@@ -88,10 +88,17 @@ class FittedMixture(FittedPrior, stored_as="mixture fit"):
         return MixturePosteriors.under(self.prior, self.coordinates.unit, moved)
 
     def centre(self, units: Units) -> Array:
+        return self._centre(self._moved(units))
+
+    def _centre(self, moved: Units) -> Array:
         prior = self.prior
-        points = prior.components(self.coordinates.unit).placed(self._moved(units)).points
+        points = prior.components(self.coordinates.unit).placed(moved).points
         mean = jnp.sum(prior.proportions()[:, None] * points, axis=0)
-        return jnp.broadcast_to(mean, units.data.shape)
+        return jnp.broadcast_to(mean, moved.data.shape)
+
+    def posterior_and_centre(self, units: Units) -> tuple[MixturePosteriors, Array]:
+        posterior = self.posterior(units)
+        return posterior, self._centre(posterior.units)
 
     def _posterior(self, units: Units, error: Array | None) -> MixturePosteriors:
         posteriors = self.at_peak(self._moved(units)).with_error(error, self.prior.follows_mean())

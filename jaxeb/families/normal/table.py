@@ -161,8 +161,13 @@ def by_quadrature(
     takes more nodes, the likelihood's derivatives, and an sd above 0.
     """
     link_sd = sd * unit
-    inputs = (data, points, centres, link_sd)
-    mode, width = _mode(*lax.stop_gradient((*inputs, log_weights)))
+    inside = (points > data.link.lowest) & (points < data.link.highest) | (link_sd > 0)
+    at_ends: Array | float = 0.0
+    if not precise:
+        at_ends = jnp.maximum(data.log_density(jnp.where(inside, 0.5, points)), IMPOSSIBLE)
+        at_ends = jnp.where(data.observed & ~inside, at_ends, 0)
+    inputs = (data, inside, centres, link_sd)
+    mode, width = _mode(*lax.stop_gradient((*inputs, log_weights + at_ends)))
     if precise:
         # Where the data outweigh the prior, derivatives keep more digits if the nodes stay put.
         still, (old_centres, old_sd) = width**2 < 0.5, lax.stop_gradient((centres, link_sd))
@@ -193,7 +198,7 @@ def by_quadrature(
         slope = jnp.where(still, slope, own)
         bend = jnp.where(still, bend, -average(second + (first - own) ** 2))
     return Table(
-        log_likelihood=top + jnp.log(total * width),
+        log_likelihood=top + jnp.log(total * width) + at_ends,
         points=points,
         means=centres + link_sd * mean,
         variances=sd**2 * variance,
@@ -206,15 +211,14 @@ def by_quadrature(
     )
 
 
-def _integrand(u: Array, data: Observation, points: Array, centres: Array, sd: Array) -> Array:
-    inside = (points > data.link.lowest) & (points < data.link.highest) | (sd > 0)
+def _integrand(u: Array, data: Observation, inside: Array, centres: Array, sd: Array) -> Array:
+    """A component that is not `inside` θ's range is a point mass, whose likelihood is left out."""
     logs = data.log_density_on_link(jnp.where(inside, centres, 0) + sd * u)
-    logs = jnp.where(inside, logs, data.log_density(jnp.where(inside, 0.5, points)))
-    return jnp.where(data.observed, jnp.maximum(logs, IMPOSSIBLE), 0) - u**2 / 2
+    return jnp.where(data.observed & inside, jnp.maximum(logs, IMPOSSIBLE), 0) - u**2 / 2
 
 
 def _mode(
-    data: Observation, points: Array, centres: Array, sd: Array, log_weights: Array
+    data: Observation, inside: Array, centres: Array, sd: Array, log_weights: Array
 ) -> tuple[Array, Array]:
     """Newton's method by parabolas through three points, which needs no derivatives."""
     estimate, se = data.normal_approximation()
@@ -225,7 +229,7 @@ def _mode(
 
     def refine(state: tuple[Array, Array, Array, int]) -> tuple[Array, Array, Array, int]:
         mode, width, moving, count = state
-        left, middle, right = _integrand(mode + width * stencil, data, points, centres, sd)
+        left, middle, right = _integrand(mode + width * stencil, data, inside, centres, sd)
         bend = jnp.clip(2 * middle - left - right, width**2, 16)
         step = jnp.clip(width * (right - left) / (2 * bend), -1 / sd, 1 / sd)
         # Far from the data, rounding swamps the differences, and the component has no weight.
