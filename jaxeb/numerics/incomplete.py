@@ -82,6 +82,7 @@ def log_tail_and_density(
     return jnp.where(outward == side, outer, jnp.log1p(-jnp.exp(outer))), log_height, slope
 
 
+@jax.jit
 def _outer_tail(z: Array, a: Array, b: Array | None) -> tuple[Array, Array, Array, Array]:
     """The side away from the mode; the log density; the tail over the density; the log's slope."""
     z, a = jnp.broadcast_arrays(z, a)

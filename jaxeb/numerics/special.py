@@ -22,6 +22,7 @@ def polynomial(coefficients: Sequence[Any], x: Array) -> Array:
     return total
 
 
+@jax.jit
 def expm1(x: Array) -> Array:
     """As `jnp.expm1`, which XLA builds from three transcendental functions; this needs one."""
     terms = 7 if x.dtype == jnp.float32 else 13

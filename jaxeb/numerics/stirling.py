@@ -17,6 +17,7 @@ _STIRLING = (1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360, 1 /
 _SHIFT_AND_TERMS = {4: (3, 4), 8: (8, 7)}
 
 
+@jax.jit
 def stirling_remainder(inverse: Array) -> Array:
     """log Γ(x) − (x − ½) log x + x − ½ log 2π, at x = 1/inverse. It is smooth down to 0."""
     shift, terms = _SHIFT_AND_TERMS[inverse.dtype.itemsize]
@@ -32,6 +33,7 @@ def stirling_remainder(inverse: Array) -> Array:
     return inverse * polynomial(_STIRLING[:terms], inverse**2) + jnp.where(small, carried, 0)
 
 
+@jax.jit
 def log_curve(excess: Array, ratio: Array) -> Array:
     """(log ratio − excess)/excess², which tends to −½. Both of ratio = 1 + excess are accurate."""
     near = jnp.abs(excess) < 0.25
@@ -69,12 +71,14 @@ def poisson_constant(count: Array) -> Array:
     return 0.5 * jnp.log(inverse) - HALF_LOG_TWO_PI - stirling_remainder(inverse)
 
 
+@jax.jit
 def log_poisson(count: Array, mean: Array) -> Array:
     """count · log mean − mean − log Γ(count + 1), with rounding error of the result's own size."""
     value = poisson_kernel(count, mean) + poisson_constant(count)
     return jnp.where(mean > 0, value, jnp.where(count > 0, -jnp.inf, 0))
 
 
+@jax.jit
 def negative_binomial_kernel(count: Array, mean: Array, dispersion: Array) -> Array:
     """The log probability less `poisson_constant`. It is smooth down to a dispersion of 0.
 
@@ -123,6 +127,7 @@ def log_gamma_variance(inverse: Array) -> Array:
     return inverse**2 + _polygamma_parts(inverse)[1]
 
 
+@jax.jit
 def rising_derivatives(count: Array, inverse: Array) -> tuple[Array, Array]:
     """x(ψ(x + count) − ψ(x)) and x²(ψ′(x) − ψ′(x + count)), for x = 1/inverse.
 

@@ -138,6 +138,7 @@ class Likelihood(Pytree):
             raise ValueError(f"`hyperprior` must return a scalar, not shape {density.shape}.")
         return total + spread[0] + density.astype(x.dtype)
 
+    @jax.jit
     def at(self, x: Array) -> "Solution":
         """Everything at x. What a caller does not use is compiled away."""
         parts = self.model.parts(x)

@@ -1,5 +1,6 @@
 """The marginal likelihood of a `Pair`: a generalised linear model at each spread."""
 
+from functools import partial
 from typing import Any, ClassVar, Self
 
 import chex
@@ -168,6 +169,7 @@ class LinkedLikelihood(Likelihood):
         )
         return inverse_cholesky(matrix + ridge * jnp.eye(len(matrix), dtype=matrix.dtype))
 
+    @partial(jax.jit, static_argnums=3)
     def _derivatives(
         self, coef: Array, spread: Array, restricted: bool
     ) -> tuple[Array, Array, Array]:
@@ -191,6 +193,7 @@ class LinkedLikelihood(Likelihood):
         gradient, weights, extra = self._derivatives(coef, spread, restricted)
         return gradient, self._root(weights, extra)
 
+    @partial(jax.jit, static_argnums=2)
     def _fit(self, spread: Array, restricted: bool) -> Node:
         coef = _mode(self, spread, restricted)
         root = self._system(coef, spread, restricted)[1]

@@ -5,7 +5,7 @@ from typing import Self, Unpack
 import numpy as np
 from jax import Array
 
-from jaxeb.core.arrays import ArrayLike, as_float, float_type
+from jaxeb.core.arrays import ArrayLike, as_float, float_type, shape_of
 from jaxeb.core.pytree import static
 from jaxeb.families.mixture import grids
 from jaxeb.families.mixture.free_weights import FreeWeights, declared_weights
@@ -15,6 +15,8 @@ from jaxeb.families.mixture.pilot import PilotEstimates
 from jaxeb.model.learner import register
 from jaxeb.model.terms import TermFields
 from jaxeb.observations.base import Observation
+
+MAX_EMPIRICAL = 100_000
 
 
 class NonparametricPrior(OnGrid, FreeWeights, stored_as="NonparametricPrior"):
@@ -70,7 +72,8 @@ class NonparametricPrior(OnGrid, FreeWeights, stored_as="NonparametricPrior"):
         """Robbins's G: mass 1/k on each of the k values along the last axis of `theta`.
 
         Its posterior mean is the best rule that treats each unit alone and alike, which makes it
-        the oracle of compound decision theory. On k units it takes a time that grows as k².
+        the oracle of compound decision theory. Every unit meets every value, so there may be
+        at most 100,000 values.
 
         Example:
             >>> import jaxeb as eb
@@ -78,6 +81,11 @@ class NonparametricPrior(OnGrid, FreeWeights, stored_as="NonparametricPrior"):
             >>> eb.fit(eb.Normal([2.0], se=1.0), oracle).mean
             Array([1.585...], dtype=float32)
         """
+        if (count := max(shape_of("theta", theta)[-1:], default=0)) > MAX_EMPIRICAL:
+            raise ValueError(
+                f"`theta` has {count:,} values; the limit is {MAX_EMPIRICAL:,}. "
+                "Give a random sample of them."
+            )
         theta = as_float("theta", theta, float_type(theta))
         return cls(
             support=theta, weights=np.ones(theta.shape, theta.dtype) / max((*theta.shape[-1:], 1))

@@ -1,6 +1,7 @@
 """What priors that are normal on the link's scale imply for each unit, whatever the data."""
 
 import math
+from functools import partial
 from typing import NamedTuple, Self, TypeGuard
 
 import jax
@@ -145,6 +146,7 @@ def closed_form(data: Estimates, points: Array, variances: Array, unit: Array) -
     return Table(logs, points, means, posterior, None, slope, bend, on_prior, None, masses)
 
 
+@partial(jax.jit, static_argnames="precise")
 def by_quadrature(
     data: Observation,
     points: Array,
