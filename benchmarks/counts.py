@@ -5,6 +5,7 @@ An R peer that is not installed is skipped.
 
 import warnings
 
+import jax
 import numpy as np
 from harness import header, measure, row
 from r_bridge import rscript, time_job
@@ -51,6 +52,10 @@ def poisson():
     ours = measure(lambda: fit("ml"))
     assert_as_good(ours.result.log_marginal, theirs.result)
     row('Poisson-gamma `"ml"`; statsmodels', ours, seconds)
+    with jax.enable_x64(True):
+        double = measure(lambda: fit("ml"))
+        assert_as_good(double.result.log_marginal, theirs.result)
+    row("the same in float64", double, seconds)
     row("the default's means and sds; the same", measure(lambda: fit("bayes")), seconds)
     row("the default with intervals; the same", measure(lambda: fit("bayes").interval()), seconds)
 

@@ -103,7 +103,8 @@ def fitted(simulate, prior, method, baseline, gap, then=lambda fit: fit, **optio
     def call(first, second, x, fit=eb.fit):
         return then(fit(OBSERVE[simulate](first, second), prior, covariates=x, method=method))
 
-    return Feature(simulate, call, baseline, gap, hasattr(prior, "coef"), True, **options)
+    takes_covariates = prior.spread_name is not None and simulate is not vectors
+    return Feature(simulate, call, baseline, gap, takes_covariates, True, **options)
 
 
 def rule(function, baseline, simulate=normal, gap=0.01, **options):
@@ -114,6 +115,18 @@ def rule(function, baseline, simulate=normal, gap=0.01, **options):
 def member(function, baseline):
     """A REML fit and one of its members."""
     return fitted(normal, NORMAL, "reml", baseline, 0.01, lambda fit: (fit.mean, function(fit)))
+
+
+def clustered(y, se, x, fit=eb.fit):
+    return fit(eb.Normal(y, se=se), NORMAL, clusters=np.arange(y.shape[-1]) // 4)
+
+
+def trend(y, se, x, fit=eb.fit):
+    return fit(eb.Normal(y, se=se), precision_trend=True)
+
+
+def student(y, se, x, fit=eb.fit):
+    return fit(eb.StudentT(y, se=se, df=20), eb.ScaleMixturePrior(mean=0.0))
 
 
 def with_intervals(fit):
@@ -141,6 +154,9 @@ def numpy_stein_risk(theta, se, x):
 
 NORMAL, GAMMA, BETA = eb.NormalPrior(), eb.GammaPrior(), eb.BetaPrior()
 INVERSE_GAMMA = eb.InverseGammaPrior()
+VECTORS_BY_SCIPY = baselines.one_at_a_time(
+    lambda y, cov, x: scipy_ml(y.astype(float), cov.astype(float))
+)
 FEATURES = {
     "reml": fitted(normal, NORMAL, "reml", baselines.reml, 0.01),
     "normal": fitted(normal, NORMAL, None, baselines.bayes, 0.01),
@@ -171,9 +187,23 @@ FEATURES = {
         vectors,
         eb.MultivariateNormalPrior(),
         "ml",
-        baselines.one_at_a_time(lambda y, cov, x: scipy_ml(y.astype(float), cov.astype(float))),
+        VECTORS_BY_SCIPY,
         0.01,
     ),
+    "default": fitted(normal, eb.AdaptivePrior(), None, baselines.grid_mixture, 0.5),
+    "default-counts": fitted(counts, eb.AdaptivePrior(), None, baselines.negative_binomial, 0.4),
+    "trend": Feature(normal, trend, baselines.grid_mixture, 0.5, table=True),
+    "student-t": Feature(normal, student, baselines.scale_mixture, 0.3, table=True),
+    "clusters": Feature(normal, clustered, baselines.reml, 0.4),
+    "lognormal": fitted(counts, NORMAL, None, baselines.negative_binomial, 0.3),
+    "default-vectors": fitted(vectors, eb.AdaptivePrior(), None, VECTORS_BY_SCIPY, 0.5),
+    "best": member(lambda fit: eb.best(fit, KEY, draws=DRAWS), baselines.sample)._replace(
+        differentiable=False
+    ),
+    "contrast": member(
+        lambda fit: eb.contrast(fit, KEY, 0, draws=DRAWS), baselines.sample
+    )._replace(table=False),
+    "robust-interval": member(eb.robust_interval, baselines.reml),
     "point-normal": fitted(
         normal, eb.PointNormalPrior(mean=0.0), None, baselines.point_normal, 0.3
     ),

@@ -11,6 +11,7 @@ import sys
 import time
 from pathlib import Path
 
+import jax
 import numpy as np
 from harness import header, measure, row
 from r_bridge import rscript, time_job
@@ -72,11 +73,15 @@ def compare(peer, shape, size, truth):
         return fit.mean, fit.sd, fit.false_sign_rate
 
     ours = measure(job, seconds=0.5)
+    with jax.enable_x64(True):
+        double = measure(job, seconds=0.5)
     seconds, means = run_peer(peer, y, se, np.ascontiguousarray(grid))
-    mean = ours.result if peer == "mixsqp" else ours.result[0]
-    difference = np.sqrt(np.mean((mean - means) ** 2))
-    assert difference < 0.01, f"the posterior means differ by {difference:.2g}"
-    row(f"{' × '.join(f'{n:,}' for n in shape)}, {truth}, {size} components", ours, seconds)
+    name = f"{' × '.join(f'{n:,}' for n in shape)}, {truth}, {size} components"
+    for precision, timing in (("float32", ours), ("float64", double)):
+        mean = np.asarray(timing.result if peer == "mixsqp" else timing.result[0])
+        difference = np.sqrt(np.mean((mean - means) ** 2))
+        assert difference < 0.01, f"the posterior means differ by {difference:.2g}"
+        row(f"{name}, {precision}", timing, seconds)
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 
 Each cell runs in a fresh process, so its first call and its memory are its own. It fails if it does
 not converge, is not finite, or disagrees with its baseline or with another way of calling it. There
-are about 1,500 cells; the options choose some. It runs on JAX's default device.
+are about 2,000 cells; the options choose some. It runs on JAX's default device.
 """
 
 import argparse

@@ -1,4 +1,8 @@
-"""Effect sizes from the summaries of two arms. The formulas are those of metafor's `escalc`."""
+"""Effect sizes from the summaries of two arms. The formulas are those of metafor's `escalc`.
+
+Each function takes `where`, a boolean mask. Studies where it is false are unobserved, and may
+hold NaN.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -31,7 +35,12 @@ Columns = dict[str, Array]
 
 
 def log_risk_ratio(
-    events: ArrayLike, trials: ArrayLike, *, control_events: ArrayLike, control_trials: ArrayLike
+    events: ArrayLike,
+    trials: ArrayLike,
+    *,
+    control_events: ArrayLike,
+    control_trials: ArrayLike,
+    where: ArrayLike | None = None,
 ) -> Normal:
     """The log of each study's risk in the treated arm over its risk in the control arm.
 
@@ -45,15 +54,20 @@ def log_risk_ratio(
         -0.889 ± 0.571
     """
     columns = events, trials, control_events, control_trials
-    return _observation(Normal, _risk_ratio, _table_checks, _columns(_TABLE, columns))
+    return _observation(Normal, _risk_ratio, _table_checks, _columns(_TABLE, columns, where))
 
 
 def log_odds_ratio(
-    events: ArrayLike, trials: ArrayLike, *, control_events: ArrayLike, control_trials: ArrayLike
+    events: ArrayLike,
+    trials: ArrayLike,
+    *,
+    control_events: ArrayLike,
+    control_trials: ArrayLike,
+    where: ArrayLike | None = None,
 ) -> Normal:
     """As `log_risk_ratio`, for the odds."""
     columns = events, trials, control_events, control_trials
-    return _observation(Normal, _odds_ratio, _table_checks, _columns(_TABLE, columns))
+    return _observation(Normal, _odds_ratio, _table_checks, _columns(_TABLE, columns, where))
 
 
 def difference(
@@ -64,6 +78,7 @@ def difference(
     control_mean: ArrayLike,
     control_sd: ArrayLike,
     control_n: ArrayLike,
+    where: ArrayLike | None = None,
 ) -> StudentT:
     """The treated arm's mean less the control's, with Welch's se and degrees of freedom.
 
@@ -76,7 +91,7 @@ def difference(
         2 ± 1.41, on 6 degrees of freedom
     """
     columns = mean, sd, n, control_mean, control_sd, control_n
-    return _observation(StudentT, _difference, _arm_checks, _columns(_SUMMARY, columns))
+    return _observation(StudentT, _difference, _arm_checks, _columns(_SUMMARY, columns, where))
 
 
 def standardised_difference(
@@ -87,10 +102,11 @@ def standardised_difference(
     control_mean: ArrayLike,
     control_sd: ArrayLike,
     control_n: ArrayLike,
+    where: ArrayLike | None = None,
 ) -> Normal:
     """Hedges's g: that difference over the pooled sd, corrected for its bias in small studies."""
     columns = mean, sd, n, control_mean, control_sd, control_n
-    return _observation(Normal, _hedges, _arm_checks, _columns(_SUMMARY, columns))
+    return _observation(Normal, _hedges, _arm_checks, _columns(_SUMMARY, columns, where))
 
 
 def relative_lift(
@@ -101,17 +117,23 @@ def relative_lift(
     control_mean: ArrayLike,
     control_sd: ArrayLike,
     control_n: ArrayLike,
+    where: ArrayLike | None = None,
 ) -> Normal:
-    """`mean / control_mean − 1`, with the delta method's standard error."""
+    """`mean / control_mean − 1`, with the delta method's standard error.
+
+    For a conversion rate p, give `mean=p` and `sd=sqrt(p * (1 - p))`. If conversions are few,
+    `log_risk_ratio` is safer. A study is unobserved if an arm has fewer than two subjects.
+    """
     columns = mean, sd, n, control_mean, control_sd, control_n
-    return _observation(Normal, _lift, _lift_checks, _columns(_SUMMARY, columns))
+    return _observation(Normal, _lift, _lift_checks, _columns(_SUMMARY, columns, where))
 
 
-def _columns(names: tuple[str, ...], values: tuple[Any, ...]) -> tuple[Columns, Any]:
+def _columns(names: tuple[str, ...], values: tuple[Any, ...], where: Any) -> tuple[Columns, Any]:
     """The arguments as arrays of one shape, and their pandas labels."""
     given = dict(zip((arm + name for arm in _ARMS for name in names), values, strict=True))
-    labels = aligned_labels({}, **{name: (x, 0) for name, x in given.items()})
     dtype = float_type(*given.values())
+    given["where"] = 1 if where is None else where
+    labels = aligned_labels({}, **{name: (x, 0) for name, x in given.items()})
     arrays = {name: as_float(name, x, dtype) for name, x in given.items()}
     shape = max((x.shape for x in arrays.values()), key=lambda shape: (len(shape), shape)) or (1,)
     return {name: broadcast(name, x, shape) for name, x in arrays.items()}, labels
@@ -121,9 +143,20 @@ def _observation(
     kind: Any, formula: Callable[..., Any], checks: Callable[..., Any], given: Any
 ) -> Any:
     columns, labels = given
+    require(_mask_checks, columns["where"])
+    columns = programs.run_anywhere(_emptied, (), columns)
     require(checks, columns)
     y, fields = programs.run_anywhere(_evaluated, (formula, checks), columns)
-    return kind(y, **fields)._replace(_labels=labels)
+    private = {name: fields.pop(name) for name in list(fields) if name[0] == "_"}
+    return kind(y, **fields)._replace(_labels=labels, **private)
+
+
+@promoting
+def _emptied(columns: Columns) -> Columns:
+    """A study that `where` leaves out has nobody in it. Where that is not boolean, it has NaN."""
+    where = columns["where"]
+    empty = jnp.where(where == 0, jnp.zeros_like(where), jnp.nan)
+    return {name: jnp.where(where == 1, x, empty) for name, x in columns.items() if name != "where"}
 
 
 @promoting
@@ -132,6 +165,17 @@ def _evaluated(formula: Callable[..., Any], checks: Callable[..., Any], columns:
     ok = jnp.stack([check.ok for check in checks(columns)]).all(axis=0)
     y, fields = formula(jax.tree.map(lambda x: jnp.where(ok, x, 2), columns))
     return jnp.where(ok, y, jnp.nan), fields | {"where": fields["where"] | ~ok}
+
+
+def _mask_checks(where: Array) -> list[Check]:
+    return [
+        Check(
+            "where",
+            (where == 0) | (where == 1),
+            "it must be boolean, true for studies to use.",
+            where,
+        )
+    ]
 
 
 def _is_size(name: str, x: Array) -> Check:
@@ -158,12 +202,15 @@ def _cells(columns: Columns) -> tuple[tuple[Array, ...], Array]:
 def _risk_ratio(columns: Columns) -> tuple[Array, Columns]:
     (a, b, c, d), where = _cells(columns)
     se = jnp.sqrt(b / a / (a + b) + d / c / (c + d))
-    return jnp.log(a / (a + b) * ((c + d) / c)), {"se": se, "where": where}
+    null_se = jnp.sqrt((b + d) / (a + c) * (1 / (a + b) + 1 / (c + d)))
+    return jnp.log(a / (a + b) * ((c + d) / c)), {"se": se, "_null_se": null_se, "where": where}
 
 
 def _odds_ratio(columns: Columns) -> tuple[Array, Columns]:
     (a, b, c, d), where = _cells(columns)
-    return jnp.log(a / b * (d / c)), {"se": jnp.sqrt(1 / a + 1 / b + 1 / c + 1 / d), "where": where}
+    se = jnp.sqrt(1 / a + 1 / b + 1 / c + 1 / d)
+    null_se = jnp.sqrt((2 + (a + c) / (b + d) + (b + d) / (a + c)) * (1 / (a + b) + 1 / (c + d)))
+    return jnp.log(a / b * (d / c)), {"se": se, "_null_se": null_se, "where": where}
 
 
 def _has_spread(columns: Columns) -> Array:
@@ -193,6 +240,12 @@ def _lift_checks(columns: Columns) -> list[Check]:
     )
     return [
         *_arm_checks(columns),
+        Check(
+            "sd",
+            ~_has_spread(columns) | (columns["sd"] > 0) | (columns["mean"] != 0),
+            "so is its `mean`, which leaves no standard error. For counts use `log_risk_ratio`.",
+            columns["sd"],
+        ),
         Check("control_mean", ~_has_spread(columns) | (base > 0), message, base),
     ]
 
@@ -219,10 +272,17 @@ def _hedges(columns: Columns) -> tuple[Array, Columns]:
     # The correction's ratio of gamma functions is that in the t density's height.
     unbiased = jnp.exp(log_t_density(0 * df, df - 1) + HALF_LOG_TWO_PI) * jnp.sqrt(1 - 1 / df)
     g = unbiased * (mean - base) / pooled
-    return g, {"se": jnp.sqrt(1 / n + 1 / base_n + g**2 / (2 * (n + base_n))), "where": where}
+    null_se = jnp.sqrt(1 / n + 1 / base_n)
+    se = jnp.sqrt(null_se**2 + g**2 / (2 * (n + base_n)))
+    return g, {"se": se, "_null_se": null_se, "where": where}
 
 
 def _lift(columns: Columns) -> tuple[Array, Columns]:
     (mean, base, sd, base_sd, n, base_n), where = _arms(columns)
     se = jnp.hypot(sd / jnp.sqrt(n), mean / base * base_sd / jnp.sqrt(base_n)) / base
-    return (mean - base) / base, {"se": se, "where": where}
+    share = n / (n + base_n)
+    pooled_sd = jnp.hypot(sd * jnp.sqrt(share), base_sd * jnp.sqrt(1 - share))
+    null_se = (
+        pooled_sd * jnp.sqrt(1 / n + 1 / base_n) / (share * jnp.abs(mean) + (1 - share) * base)
+    )
+    return (mean - base) / base, {"se": se, "_null_se": null_se, "where": where}

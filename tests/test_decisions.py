@@ -281,3 +281,15 @@ def test_rates_need_a_threshold():
     with pytest.raises(ValueError, match=r"`threshold\[1\]` is 0"):
         eb.discoveries(fit, threshold=[1, 0, 1])
     assert not jax.jit(lambda x: eb.discoveries(fit, threshold=x))(0.0).any()
+
+
+def test_best_and_contrast_under_transformations():
+    """A known prior gives normal posteriors with mean y/2 and variance 1/2."""
+    key, y = jax.random.key(1), np.array([[0.0, 2.0], [np.nan, 1.0]], np.float32)
+    fit = lambda y: eb.fit(eb.Normal(y, se=1.0), eb.NormalPrior(mean=0.0, variance=1.0))
+    both = lambda y: (eb.best(fit(y), key).probability[1], eb.contrast(fit(y), key, 0).upper[1])
+    chance, upper = jax.jit(jax.vmap(both))(y)
+    np.testing.assert_allclose(chance, [0.8413, np.nan], atol=0.03)
+    np.testing.assert_allclose(upper, [2.96, np.nan], atol=0.2)
+    slopes = jax.jit(jax.grad(lambda y: eb.contrast(fit(y), key, 0).upper[1]))(y[0])
+    np.testing.assert_allclose(slopes, [-0.5, 0.5], atol=1e-5)

@@ -1,1 +1,1 @@
-"""What every layer shares: the pytree base, statuses, input checks and batching."""
+"""What every layer shares: the pytree base, statuses and input checks."""

@@ -124,7 +124,10 @@ def positions(against: Any, data: Observation) -> Array:
     data.require_aligned(against=against)
     given = jnp.asarray(against) if is_traced(against) else to_numpy("against", against)
     if not jnp.issubdtype(given.dtype, jnp.integer):
-        raise ValueError("`against` must hold integers: the positions of the units to subtract.")
+        raise ValueError(
+            "`against` must hold integers: for each unit, the position of the one to subtract. "
+            "Positions count from 0, whatever a data frame's index is."
+        )
     others = broadcast("against", jax.device_put(given.astype(np.int32)), data.shape)
     require(_position_checks, others)
     return others

@@ -71,10 +71,10 @@ class Plan(NamedTuple):
     def of(cls, fit: Fit, key: Any, level: ArrayLike, draws: int | None) -> "Plan":
         """Check the user's settings, and choose the rest."""
         require_key(key)
-        fit._units.require_data("Ranks and totals")
+        fit._units.require_data("Joint draws")
         if fit._units.weights is not None:
             raise ValueError(
-                "`fit` has `weights`, but ranks and totals need a draw for every unit. Repeat the "
+                "`fit` has `weights`, but this decision needs a draw for every unit. Repeat the "
                 "entries with `np.repeat`, and pass `fit.predict(repeated_data)`."
             )
         tail = (1 - probability("level", level)) / 2

@@ -25,7 +25,7 @@ class LogGammaOrLogitBeta(Component):
     sign: int = static(default=1)
 
     def moments(self) -> tuple[Array, Array]:
-        """PilotEstimates values, which only start the search for quantiles."""
+        """Rough values, which only start the search for quantiles."""
         return self.mode, 1 / self.a + (0 if self.b is None else 1 / self.b)
 
     def mean_and_sd(self) -> tuple[Array, Array]:

@@ -15,7 +15,7 @@ from jaxeb.numerics.implicit import implicit_root
 from jaxeb.numerics.roots import find_root
 from jaxeb.numerics.special import safe_sqrt
 from jaxeb.runtime.arrays import Shape
-from jaxeb.runtime.loops import sum_first
+from jaxeb.runtime.loops import batch_max, sum_first
 
 _BIASED = (
     "Draws from a mixture have no unbiased derivative. Differentiate `mean`, `sd` or "
@@ -199,3 +199,17 @@ def draw_index(key: Array, weights: Array, shape: Shape = ()) -> Array:
     if total.ndim == 1 and shape:
         return jnp.searchsorted(total, level, side="right")
     return jnp.sum(total <= level, axis=0)
+
+
+def draw_seen_and_unseen(
+    draw: Callable[[Any], Array], weights: Any, others: Array | None, observed: Array
+) -> Array:
+    """`draw(weights)` for the observed units, and `draw(others)`, if given, for the rest.
+
+    With the same keys, the unseen units share the errors that the observed ones have.
+    """
+    seen = draw(weights)
+    if others is None:
+        return seen
+    unseen = lax.cond(batch_max(~observed.all()), lambda: draw(others), lambda: seen)
+    return jnp.where(observed, seen, unseen)

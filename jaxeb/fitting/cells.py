@@ -17,11 +17,12 @@ from jax import Array
 from jaxeb.model.units import Units
 from jaxeb.observations.base import Observation
 from jaxeb.runtime import programs
-from jaxeb.runtime.arrays import LONGEST_SHARED, padded_on_host
+from jaxeb.runtime.arrays import LONGEST_SHARED, padded_on_host, pick
+from jaxeb.runtime.promotion import promoting
 from jaxeb.runtime.threads import in_order
 
 _WIDTH = 0.25  # of a cell, in standard errors
-_HEIGHT = 0.0625  # of a cell, in the log standard error
+_HEIGHTS = (2**-14, 2**-4)  # the least and greatest, in the log standard error
 _ROOM = (64, 256)  # rows: the sizes of window that are compiled
 _FEWEST_COLUMNS = 512
 _CHUNK = 2**17  # units; a longer float32 sum would lose too many digits
@@ -36,29 +37,32 @@ class Window(NamedTuple):
         typical: A unit. Those that are merged share its other fields, such as `df`.
     """
 
+    height: Any
     first_row: Any
     rows: Any
     first_columns: Any
     typical: Observation
 
     @classmethod
-    def around(cls, data: Observation) -> Self:
+    def around(cls, data: Observation, for_trend: bool) -> Self:
         """A window for the bulk of the data. Where it is does not change what a cell holds."""
         places = np.arange(_SAMPLE) * 0.6180339887 % 1 * data.shape[0]
-        sample = jax.tree.map(lambda x: np.asarray(x)[places.astype(int)], data)
+        sample = pick(data, places.astype(int))
         estimate, se, observed = map(np.asarray, programs.run(_stabilised, (), sample))
         usable = observed & np.isfinite(estimate) & (se > 0) & (se < np.inf)
         estimate, se = (x[usable] if usable.any() else np.ones(1) for x in (estimate, se))
-        low, middle, high = np.round(np.quantile(np.log(se) / _HEIGHT, [0.002, 0.5, 0.998]))
+        height = _height_for_trend(estimate, se) if for_trend else _HEIGHTS[1]
+        low, middle, high = np.round(np.quantile(np.log(se) / height, [0.002, 0.5, 0.998]))
         margin = 2 + (high - low) // 3
         rows = min(high - low + 1 + 2 * margin, _ROOM[-1])
         first = max(low - margin, min(middle - rows // 2, high + margin + 1 - rows))
         kept = usable if usable.any() else ~usable
         typical = jax.tree.map(lambda x: np.sort(x[kept])[kept.sum() // 2, None], sample)
         room = next(size for size in _ROOM if rows <= size)
-        widths = _WIDTH * np.exp(_HEIGHT * (first + np.arange(room)))
+        widths = _WIDTH * np.exp(height * (first + np.arange(room)))
         starts = np.round(np.median(estimate) / widths) - room * _FEWEST_COLUMNS // rows // 2
-        return cls(*(np.asarray(x, data.dtype) for x in (first, rows, starts)), typical)
+        lattice: Any = [np.asarray(x, data.dtype) for x in (height, first, rows, starts)]
+        return cls._make([*lattice, typical])
 
     @property
     def size(self) -> int:
@@ -68,9 +72,9 @@ class Window(NamedTuple):
     def locate(self, data: Observation) -> tuple[Array, Array, Array]:
         """Each unit's slot, and how far across and up it is from the middle of its cell."""
         estimate, se = data.stabilised()
-        up, columns = jnp.log(se) / _HEIGHT, self.size // self.rows
+        up, columns = jnp.log(se) / self.height, self.size // self.rows
         row = jnp.round(up)
-        across = estimate * (jnp.exp(-_HEIGHT * row) / _WIDTH)
+        across = estimate * (jnp.exp(-self.height * row) / _WIDTH)
         column, y = jnp.round(across), row - self.first_row
         x = column - self.first_columns.at[y.astype(jnp.int32)].get(mode="clip")
         inside = data.observed & (x >= 0) & (x < columns) & (y >= 0) & (y < self.rows)
@@ -85,14 +89,28 @@ class Window(NamedTuple):
         """The inverse of `locate`, on the host."""
         columns, dtype = self.size // int(self.rows), self.typical.dtype
         row = slot // columns + float(self.first_row)
-        width = _WIDTH * np.exp(_HEIGHT * row)
+        width = _WIDTH * np.exp(self.height * row)
         column = slot % columns + self.first_columns[slot // columns].astype(float)
         fields = self.typical.from_stabilised(
-            (column + across) * width, np.exp(_HEIGHT * (row + up))
+            (column + across) * width, np.exp(self.height * (row + up))
         )
         fields = {name: np.ravel(x).astype(dtype) for name, x in fields.items()}
         count = np.broadcast(slot, across).size
         return padded_on_host(self.typical, count)._replace(**fields, _mask=np.ones(count, dtype))
+
+
+def _height_for_trend(estimate: np.ndarray, se: np.ndarray) -> float:
+    """A trend in precision needs many rows, and must move θ little within each."""
+    if len(se) < 8:
+        return _HEIGHTS[1]
+    order = np.argsort(se)
+    logs, estimates = np.array_split(np.log(se[order]), 2), np.array_split(estimate[order], 2)
+    # A part of the rise between the two halves is chance.
+    chance = 4 * np.mean([np.ptp(np.quantile(x, [0.25, 0.75])) for x in estimates]) / len(se) ** 0.5
+    rise = abs(np.median(estimates[1]) - np.median(estimates[0])) - chance
+    run = logs[1].mean() - logs[0].mean()
+    wanted = run / max(5, 4 * rise / np.median(se)) if run > 1e-5 else 1
+    return 2 ** np.floor(np.log2(np.clip(wanted, *_HEIGHTS)))
 
 
 class Cells(NamedTuple):
@@ -117,10 +135,10 @@ class Cells(NamedTuple):
     strays: np.ndarray
 
     @classmethod
-    def of(cls, units: Units) -> Self:
+    def of(cls, units: Units, for_trend: bool = False) -> Self:
         """Tally one dataset's concrete units."""
         units = jax.tree.map(np.asarray, units)
-        window = Window.around(units.data)
+        window = Window.around(units.data, for_trend)
         sums, strays = np.zeros((window.size + 1, 8)), []
         for part, outside in in_chunks(partial(_tally, window), units):
             sums += part
@@ -167,7 +185,7 @@ class Cells(NamedTuple):
 
 def chosen(units: Units, places: np.ndarray | slice) -> Units:
     """Some of the units on the host, with a mask whether or not they had one."""
-    some = jax.tree.map(lambda x: x[places], units)
+    some = pick(units, places)
     return some._replace(data=some.data.masked_beyond(some.data.shape[0]))
 
 
@@ -187,21 +205,28 @@ def in_chunks(job: Callable[[Units, int, int], Any], units: Units) -> Iterator[A
 
     def run(place: int) -> Any:
         start = min(place, length - size)
-        return job(jax.tree.map(lambda x: x[start : start + size], units), start, place - start)
+        return job(pick(units, slice(start, start + size)), start, place - start)
 
     return in_order(run, range(0, length, size))
 
 
+@promoting
 def _stabilised(data: Observation) -> tuple[Array, Array, Array]:
     return *data.stabilised(), data.observed
 
 
 def _tally(window: Window, chunk: Units, start: int, repeats: int) -> tuple[np.ndarray, ...]:
-    sums, outside = programs.run(_sums, (), chunk, window, np.int32(repeats))
-    return np.asarray(sums), start + np.flatnonzero(np.asarray(outside))
+    sums, slot = map(np.asarray, programs.run(_sums, (), chunk, window, np.int32(repeats)))
+    if chunk.weights is not None:  # float32 would round a sum of like fractions one way
+        exact = np.bincount(np.minimum(slot, window.size), chunk.weights, window.size + 1)
+        with np.errstate(invalid="ignore"):
+            sums = np.c_[sums[:, 0], sums[:, 1:] * (exact / np.maximum(sums[:, 1], 1e-30))[:, None]]
+    return sums, start + np.flatnonzero(slot == window.size)
 
 
+@promoting
 def _sums(units: Units, window: Window, repeats: Array) -> tuple[Array, Array]:
+    """Each slot's sums, and each unit's slot. That of a unit which is not counted is past all."""
     slot, x, y = window.locate(units.data)
     weights = jnp.ones_like(x) if units.weights is None else units.weights
     is_new = jnp.arange(len(x)) >= repeats
@@ -209,4 +234,4 @@ def _sums(units: Units, window: Window, repeats: Array) -> tuple[Array, Array]:
     powers = [weights * power for power in (1, x, y, x * x, y * y, x * y, x * x * x)]
     terms = jnp.stack([jnp.ones_like(x), *powers], axis=1)
     sums = jnp.zeros((window.size + 1, 8), x.dtype).at[slot].add(terms, mode="promise_in_bounds")
-    return sums, (slot == window.size) & units.data.observed & is_new
+    return sums, jnp.where(units.data.observed & is_new, slot, window.size + 1)

@@ -16,6 +16,7 @@ from jaxeb.fitting.cells import Cells, Window, chosen, filled_up, in_chunks
 from jaxeb.model.units import Units
 from jaxeb.runtime import programs
 from jaxeb.runtime.arrays import aligned_empty
+from jaxeb.runtime.promotion import promoting
 from jaxeb.runtime.threads import in_order
 
 Exact: TypeAlias = Callable[[Units], Sequence[Array]]
@@ -43,17 +44,19 @@ def interpolated(cells: Cells, exact: Exact) -> list[Array]:
     values = _in_blocks(exact, Units(jax.tree.map(np.append, nodes, unobserved)))
     at_nodes = values[:, :-1].astype(float).reshape(len(values), _NODES.shape[1], -1)
     values = values[1:]
-    table = np.full((4 + 6 * len(values), cells.window.size + 1), np.nan, values.dtype)
-    table[:, slots] = np.concatenate([middle, 1 / half, *_quadratics(at_nodes[1:], at_nodes[0])])
+    table = np.zeros((4 + 6 * len(values), cells.window.size + 1), values.dtype)
+    table[0], table[2] = 9, 1  # a cell with no quadratic has a box that holds no unit
+    coef, fits = _quadratics(at_nodes[1:], at_nodes[0])
+    table[:, slots[fits]] = np.concatenate([middle, 1 / half, *coef])[:, fits]
 
     results = [aligned_empty(units.data.shape, values.dtype) for _ in values]
     shared = jax.device_put((cells.window, table, values[:, -1]))
 
     def fill(chunk: Units, start: int, repeats: int) -> np.ndarray:
-        parts = [np.asarray(x)[repeats:] for x in programs.run(_read, (), chunk, *shared)]
+        missed, *parts = [np.asarray(x)[repeats:] for x in programs.run(_read, (), chunk, *shared)]
         for whole, part in zip(results, parts, strict=True):
             whole[start + repeats :][: len(part)] = part
-        return start + repeats + np.flatnonzero(np.isnan(parts[0]))
+        return start + repeats + np.flatnonzero(missed)
 
     missed = np.concatenate(list(in_chunks(fill, units)))
     for start in range(0, len(missed), _MOST_COPIED):
@@ -64,15 +67,15 @@ def interpolated(cells: Cells, exact: Exact) -> list[Array]:
     return jax.device_put(results, may_alias=True)
 
 
-def _quadratics(values: np.ndarray, scales: np.ndarray) -> np.ndarray:
-    """Coefficients from values of shape (results, nodes, cells). NaN for a cell that fits badly."""
+def _quadratics(values: np.ndarray, scales: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Coefficients from values of shape (results, nodes, cells), and which cells they fit."""
     design = np.stack(_powers(*_NODES), axis=1)
     with np.errstate(invalid="ignore"):
         gaps = values - values[:, :1]  # so that a limit on a point mass stays exactly there
         coef = np.linalg.pinv(design) @ gaps
         error = np.max(np.abs(design @ coef - gaps), axis=(0, 1))
         coef[:, 0] += values[:, 0]
-    return np.where(error <= _TOLERANCE * scales.min(axis=0), coef, np.nan)
+    return coef, error <= _TOLERANCE * scales.min(axis=0)
 
 
 def _in_blocks(exact: Exact, units: Units, others: int = 0) -> np.ndarray:
@@ -83,16 +86,17 @@ def _in_blocks(exact: Exact, units: Units, others: int = 0) -> np.ndarray:
     return np.concatenate(list(in_order(run, range(0, length, size))), axis=1)[:, :length]
 
 
+@promoting
 def _read(units: Units, window: Window, table: Array, unobserved: Array) -> list[Array]:
+    """Which units no quadratic serves, and then the results for the others."""
     slot, *place = window.locate(units.data)
     look_up = lambda row: (
         table[row].at[slot].get(mode="promise_in_bounds", wrap_negative_indices=False)
     )
     x, y = ((value - look_up(axis)) * look_up(2 + axis) for axis, value in enumerate(place))
     powers, inside = _powers(x, y), jnp.maximum(jnp.abs(x), jnp.abs(y)) <= 1
-    results = []
+    results = [units.data.observed & ~inside]
     for number, unseen in enumerate(unobserved):
         terms = [power * look_up(4 + 6 * number + j) for j, power in enumerate(powers)]
-        value = jnp.where(inside, terms[0] + sum(terms[2:], terms[1]), jnp.nan)
-        results.append(jnp.where(units.data.observed, value, unseen))
+        results.append(jnp.where(units.data.observed, terms[0] + sum(terms[2:], terms[1]), unseen))
     return results

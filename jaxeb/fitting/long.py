@@ -18,15 +18,19 @@ from jaxeb.model.learner import FittedPrior, learner_for
 from jaxeb.model.prior import Prior
 from jaxeb.model.units import Units
 from jaxeb.runtime import programs
-from jaxeb.runtime.arrays import is_plain
+from jaxeb.runtime.arrays import is_plain, pick
 from jaxeb.runtime.blocks import block_elements
 from jaxeb.runtime.promotion import promoting
 
 
-def is_long(units: Units, prior: Prior, *others: Any) -> bool:
+def is_long(units: Units, prior: Prior, *others: Any, length: int | None = None) -> bool:
     """Whether this is a direct call on so many units, of a costly kind, that merging repays."""
     data = units.data
-    if data.shape[-1] <= 2 * block_elements() or not data.is_mergeable or not math.prod(data.shape):
+    if (
+        (length or data.shape[-1]) <= 2 * block_elements()
+        or not data.is_mergeable
+        or not math.prod(data.shape)
+    ):
         return False
     if units.predictors or units.clusters is not None or not is_plain(units, prior, others):
         return False
@@ -37,16 +41,17 @@ def each_dataset(function: Callable[..., Any], units: Units, *others: Any) -> An
     """`function(units, *others)` for one dataset after another, with the results stacked."""
     if not (batch := units.data.shape[:-1]):
         return function(units, *others)
-    one = lambda index: jax.tree.map(lambda x: np.asarray(x)[index], (units, *others))
     stacked = lambda *x: jax.device_put(np.stack(x).reshape(*batch, *x[0].shape))
-    return jax.tree.map(stacked, *(function(*one(index)) for index in np.ndindex(batch)))
+    return jax.tree.map(
+        stacked, *(function(*pick((units, *others), index)) for index in np.ndindex(batch))
+    )
 
 
 def fit_long(
     fit_all: Callable[..., Any], hyperprior: Any, fixed: Any, units: Units, prior: Prior, lone: Any
 ) -> Any:
     """What `fit_one` gives. If merging does not help, that comes from `fit_all`."""
-    cells = Cells.of(units)
+    cells = Cells.of(units, for_trend=prior._trend is not None)
     few = cells.condensed()
     if not 1 < (count := few.data.shape[0]) <= units.data.shape[0] // 2:
         return fit_all(units, prior, lone)

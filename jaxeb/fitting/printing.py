@@ -49,6 +49,8 @@ def describe(fit: Any) -> Report:
     *batch, k = fit.data.shape
     title, size = model_title(fit.data, fit.prior, fit.method), counted(k, "unit")
     size += " with weights" * (fit._units.weights is not None)
+    if not batch and (unobserved := int(np.sum(~np.asarray(fit.data.observed)))):
+        size += f", {unobserved:,} unobserved"
     if batch:
         lines: Report = [
             f"{title}: batch {tuple(batch)} of {size}",

@@ -24,7 +24,7 @@ from jaxeb.model.learner import FittedPrior, Intervals
 from jaxeb.model.units import Units
 from jaxeb.observations.base import Observation
 from jaxeb.runtime import programs
-from jaxeb.runtime.arrays import cut_on_host, is_traced, padded_on_host
+from jaxeb.runtime.arrays import cut_on_host, is_traced, padded_on_host, pick
 from jaxeb.runtime.batching import over_datasets
 from jaxeb.runtime.sharding import gathered
 
@@ -249,7 +249,7 @@ class Fit(FitState, stored_as="Fit"):
     def _without_data(self) -> "Fit":
         """A copy with no units, which still predicts."""
         nothing = (slice(None),) * self.status.ndim + (slice(0),)
-        mean, sd = jax.tree.map(lambda x: np.asarray(x)[nothing], (self.mean, self.sd))
+        mean, sd = pick((self.mean, self.sd), nothing)
         units = self._training or self._units
         units = units and units.emptied()
         too_few = np.asarray(self.status) == Status.TOO_FEW_UNITS

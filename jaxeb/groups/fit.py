@@ -12,6 +12,7 @@ from jaxeb.core.arrays import ArrayLike
 from jaxeb.core.labels import group_rows
 from jaxeb.core.status import Status
 from jaxeb.fitting.fit import fit_quietly, model_for, resolve_options
+from jaxeb.fitting.long import is_long
 from jaxeb.fitting.result import Fit
 from jaxeb.groups.failures import causes, warn_of
 from jaxeb.groups.layout import Layout, Tile, plan
@@ -116,11 +117,14 @@ def fit_groups(
         fit.status.block_until_ready()
         return fit
 
-    first, *others = layout.tiles
-    if others:
-        results = in_order(fit_tile, layout.tiles, _compiled.trace(*arguments(first)))
-    else:
-        results = iter([fit_quietly(*arguments(first))._replace(_units=None)])
+    # A direct call uses every core by itself, and merges a long group's like units.
+    is_direct = lambda tile: len(layout.tiles) == 1 or is_long(rows, prior, length=tile.shape[1])
+    direct = lambda tile: fit_quietly(*arguments(tile))._replace(_units=None)
+    short = [tile for tile in layout.tiles if not is_direct(tile)]
+    results = itertools.chain(
+        in_order(fit_tile, short, _compiled.trace(*arguments(short[0]))) if short else (),
+        map(direct, layout.tiles[len(short) :]),
+    )
     arriving, kept = itertools.tee(layout.with_progress(results))
     moments, fits = layout.to_rows((fit.mean, fit.sd) for fit in arriving), list(kept)
     failed: dict[int, str] = {}

@@ -161,8 +161,3 @@ class Layout:
             for tile, result in zip(self.tiles, results, strict=True):
                 yield result
                 bar.update(int(tile.lengths.sum()))
-
-
-def pick(tree: Tree, index: Any) -> Tree:
-    """Index every leaf on the host, where a new shape costs no compilation."""
-    return jax.tree.map(lambda x: np.asarray(x)[index], tree)

@@ -15,10 +15,10 @@ from jaxeb.fitting.printing import (
     tallied,
 )
 from jaxeb.fitting.reports import Report
-from jaxeb.groups.layout import pick
 from jaxeb.model.fields import Field
 from jaxeb.model.prior import Prior
 from jaxeb.observations.base import Observation
+from jaxeb.runtime.arrays import pick
 
 _ROWS, _FIELDS = 10, 6
 _NAMES = np.array([status.name for status in Status], object)

@@ -17,11 +17,12 @@ from jaxeb.fitting.prediction import new_units
 from jaxeb.fitting.reports import as_html, as_plain
 from jaxeb.fitting.result import Fit, by_coordinate
 from jaxeb.fitting.summary import has_rows
-from jaxeb.groups.layout import Layout, Tile, pick, plan
+from jaxeb.groups.layout import Layout, Tile, plan
 from jaxeb.groups.printing import Overview
 from jaxeb.model.prior import Prior
 from jaxeb.model.units import Units
 from jaxeb.observations.base import Observation
+from jaxeb.runtime.arrays import pick
 
 _CELLS_PER_LAP = 2**23  # of draws, padding included
 

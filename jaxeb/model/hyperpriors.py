@@ -68,3 +68,11 @@ def log_reference_ratio(noise: Array, spread: Array, weighting: Weighting, taper
     # Skewed priors need more weight on large spreads: this power makes four units cover. Few
     # events can't rule out a huge spread, so the taper stays, further out the more there are.
     return density + 2.75 * jnp.log1p(spread) - 1.75 * jnp.log1p(spread * least)
+
+
+def log_density_of(hyperprior: Hyperprior, spread: Array) -> Array:
+    """A user's hyperprior at one spread."""
+    density = jnp.asarray(hyperprior(spread))
+    if density.shape:
+        raise ValueError(f"`hyperprior` must return a scalar, not shape {density.shape}.")
+    return density.astype(spread.dtype)

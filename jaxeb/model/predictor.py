@@ -160,6 +160,11 @@ class Design(Pytree, stored_as="regression"):
             return values
         return jnp.concatenate([values[:1] - matmul(self.centre[None], values[1:]), values[1:]])
 
+    def natural_around(self, origin: Array, working: Array) -> Array:
+        """The same for one vector, whose intercept is measured from `origin`."""
+        values = self.natural(working)
+        return values + origin * (jnp.arange(len(values)) == 0)
+
     def named(self, natural: Array) -> dict[str, Array]:
         """Split the result of `natural` into the prior's estimated fields."""
         fields = {"mean": natural[0]} if self.intercept is None else {}

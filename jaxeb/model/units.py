@@ -4,7 +4,6 @@ from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from jaxeb.core.arrays import ArrayLike, as_float, broadcast, shape_of
@@ -14,7 +13,7 @@ from jaxeb.core.pytree import Pytree, static
 from jaxeb.model.clusters import ClusterLabels, Clusters
 from jaxeb.numerics.weighting import Weighting
 from jaxeb.observations.base import Observation
-from jaxeb.runtime.arrays import lengthened, padded_on_host, rearranged, shared_length
+from jaxeb.runtime.arrays import lengthened, padded_on_host, pick, rearranged, shared_length
 from jaxeb.runtime.threads import even_length
 
 MAX_COVARIATES = 500
@@ -95,7 +94,7 @@ class Units(Pytree, stored_as="units"):
         """What the values must satisfy."""
         ignored, checks = ~self.data.observed, self.data.checks()
         beside = lambda x: ignored.reshape(ignored.shape + (1,) * (x.ndim - ignored.ndim))
-        message = "it must be finite. Leave the unit out with `where=`."
+        message = "it must be finite. Leave the unit out with `where=` when you build the data."
         for name, x in self.predictors.items():
             checks.append(Check(name, beside(x) | jnp.isfinite(x), message, x))
         if (logs := self.scale_offset) is not None:
@@ -132,7 +131,7 @@ class Units(Pytree, stored_as="units"):
     def emptied(self) -> Self:
         """A copy with the same batch shape and columns, and no units."""
         nothing = (slice(None),) * (len(self.data.shape) - 1) + (slice(0),)
-        return jax.tree.map(lambda x: np.asarray(x)[nothing], self).named_like(self)
+        return pick(self, nothing).named_like(self)
 
     def require_data(self, what: str) -> None:
         """Refuse to go on if the units were left out when the fit was saved."""

@@ -1,1 +1,1 @@
-"""Numerical building blocks. Nothing here knows any statistics."""
+"""Numerical building blocks."""

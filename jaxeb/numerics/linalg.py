@@ -111,3 +111,9 @@ def solve(root: Array, vector: Array) -> Array:
 def log_diagonal(root: Array) -> Array:
     """The log determinant of a triangular matrix."""
     return jnp.sum(jnp.log(diagonal(root)))
+
+
+def ridged_root(columns: Array, weights: Array, used: Array) -> Array:
+    """`inverse_cholesky` for a rough least-squares fit, whose columns may be collinear."""
+    gram = weighted_gram(columns, weights, used)
+    return inverse_cholesky(gram + jnp.diag(1e-5 * diagonal(gram) + 1e-20))

@@ -30,7 +30,10 @@ def safeguard(
     stride = jnp.where(root_is_above, bracket.stride, -bracket.stride)
     fallback = jnp.where(closed, (lower + upper) / 2 - x, stride)
     widened = jnp.where(trusted, bracket.stride, 2 * bracket.stride)
-    return jnp.where(trusted, step, fallback), Bracket(lower, upper, widened)
+    # Steps from one end of the bracket to the other can go to and fro for ever, unless they shrink.
+    across = trusted & (jnp.abs(step) > 0.75 * (upper - lower))
+    stride = jnp.where(across, 0.75 * jnp.abs(step), widened)
+    return jnp.where(trusted, step, fallback), Bracket(lower, upper, stride)
 
 
 def find_root(

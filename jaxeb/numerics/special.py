@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -112,3 +112,10 @@ def _mills_polynomial(itemsize: int) -> list[float]:
 
     series = np.polynomial.chebyshev.chebinterpolate(ratio, 8 if itemsize == 4 else 22)
     return np.polynomial.chebyshev.cheb2poly(series).tolist()
+
+
+def with_two_derivatives(function: Callable[[Array], Array], x: Array) -> tuple[Array, ...]:
+    """The value, slope and curvature of a function that acts on each element alone."""
+    along = lambda f, x: jax.jvp(f, (x,), (jnp.ones_like(x),))
+    (value, slope), (_, bend) = along(lambda x: along(function, x), x)
+    return value, slope, bend

@@ -18,9 +18,13 @@ class Weighting(Pytree):
         """Each entry's term times its weight, for a sum that a matrix product makes."""
         return terms if self.weights is None else terms * self.weights
 
+    def terms(self, values: Array) -> Array:
+        """Each entry's share of their sum. An unused entry may hold anything."""
+        return self.repeated(jnp.where(self.used, values, 0))
+
     def total(self, terms: Array) -> Array:
-        """The sum. An unused entry may hold anything. XLA's CPU code is faster for the `where`."""
-        return jnp.sum(self.repeated(jnp.where(self.used, terms, 0)), axis=-1)
+        """The sum. XLA's CPU code is faster for the `where` in it."""
+        return jnp.sum(self.terms(terms), axis=-1)
 
     def counts(self, dtype: Any) -> Array:
         """How many units each entry adds."""

@@ -103,6 +103,8 @@ class Observation(Pytree):
         if where is not None:
             where = broadcast("where", as_float("where", where, dtype), units, beside=first)
         vars(self).update(dict.fromkeys(given.keys() - fields.keys()), _mask=where)
+        for name in optional:  # private fields start empty
+            vars(self).setdefault(name, None)
         if labels:
             vars(self)["_labels"] = labels
         if is_plain(self):

@@ -1,5 +1,6 @@
 """Estimates with standard errors, which are known if the estimates are `Normal`."""
 
+import dataclasses
 from typing import Any, ClassVar
 
 import jax
@@ -83,12 +84,20 @@ class Normal(Estimates, stored_as="Normal"):
         Array([ True, False,  True], dtype=bool)
     """
 
+    # Where `se` was worked out from the estimate, what it would be with no effect. That does not
+    # move with the noise, so a trend in precision follows it.
+    _null_se: Array | None = dataclasses.field(default=None, init=False, kw_only=True)
+
     def __init__(self, y: ArrayLike, *, se: ArrayLike, where: ArrayLike | None = None) -> None:
         self._store(where, y=y, se=se)
 
     @property
+    def log_precision(self) -> Array:
+        return jnp.log(self.se if self._null_se is None else self._null_se)
+
+    @property
     def is_mergeable(self) -> bool:
-        return True
+        return self._null_se is None
 
     def log_density(self, theta: Array) -> Array:
         return -0.5 * ((self.y - theta) / self.se) ** 2 - jnp.log(self.se) - HALF_LOG_TWO_PI

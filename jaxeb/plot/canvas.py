@@ -51,10 +51,12 @@ def remark(ax: "Axes", text: str) -> None:
     ax.set_title(text, loc="left", fontsize="small", color="0.3", wrap=True)
 
 
-def names(labels: Iterable[Any] | None, k: int) -> np.ndarray | None:
-    """One string per unit, by position, whatever index a column may have."""
+def names(labels: Iterable[Any] | None, data: Observation) -> np.ndarray | None:
+    """One string per unit, by position."""
     if labels is None:
         return None
+    (k,) = data.shape
+    data.require_aligned(labels=labels)
     column = isinstance(labels, Iterable) and not isinstance(labels, str | bytes)
     if not column or len(getattr(labels, "shape", (k,))) != 1:
         raise ValueError("`labels` must be a list or a column, with one label per unit.")

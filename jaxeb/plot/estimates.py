@@ -50,7 +50,7 @@ def shrinkage(
     if style not in (None, "lines", "points"):
         raise ValueError(f'`style` is {style!r}: it must be "lines" or "points".')
     raw, mean = canvas.raw_estimates(fit), np.asarray(fit.mean, float)
-    texts, scale = canvas.names(labels, len(raw)), canvas.scale_for(fit.data, raw)
+    texts, scale = canvas.names(labels, fit.data), canvas.scale_for(fit.data, raw)
     observed = ~np.isnan(raw)
     shown = np.isfinite(raw) & np.isfinite(mean) & ((raw > 0) | (scale == "linear"))
     raw, mean, n = raw[shown], mean[shown], int(shown.sum())

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from jaxeb.diagnostics.predictive import scattered
+from jaxeb.fitting.printing import counted
 from jaxeb.fitting.result import Fit
 from jaxeb.fitting.verdict import follows_precision, is_checkable, residuals_of
 from jaxeb.plot import canvas
@@ -41,9 +42,10 @@ def funnel(fit: Fit, *, ax: "Axes | None" = None) -> "Axes":
             "A funnel plot needs an `se`, `exposure` or `trials`, which "
             f"{type(fit.data).__name__} data lack."
         )
-    raw, height = canvas.raw_estimates(fit), np.exp(np.asarray(fit.data.log_precision, float))
+    raw, size = canvas.raw_estimates(fit), fit.data.count_size
+    height = np.asarray(vars(fit.data).get("se", np.exp(fit.data.log_precision)), float)
     usable = np.flatnonzero(np.isfinite(raw))
-    is_noise, some = fit.data.count_size is None, scattered(usable, _MOST_DOTS)
+    is_noise, some = size is None, scattered(usable, _MOST_DOTS)
     ax = canvas.axes(ax)
     ax.set(
         xlabel=fit.data.theta_name, ylabel="standard error" if is_noise else "exposure or trials"
@@ -62,6 +64,11 @@ def funnel(fit: Fit, *, ax: "Axes | None" = None) -> "Axes":
         entries.append((ax.plot(*path.T, color=PRIOR, lw=2)[0], "average raw estimate"))
     canvas.legend(ax, entries)
     residuals = residuals_of(fit) if is_checkable(fit) else None
+    notes = []
     if residuals and follows_precision(fit, residuals):
-        canvas.remark(ax, "The effects depend on precision. Try precision_trend=True.")
+        notes.append("The effects depend on precision. Try precision_trend=True.")
+    if hidden := len(raw) - len(usable):
+        notes.append(f"Not drawn: {counted(hidden, 'unit')} with no raw estimate.")
+    if notes:
+        canvas.remark(ax, " ".join(notes))
     return ax

@@ -61,7 +61,7 @@ def forest(
     """
     fit = canvas.one_dataset(fit)
     k = fit.data.shape[-1]
-    texts, few = canvas.names(labels, k), k <= _MOST_ROWS
+    texts, few = canvas.names(labels, fit.data), k <= _MOST_ROWS
     with np.errstate(over="ignore"):
         shown: Any = transform or np.positive
         shrunken, raw = (

@@ -1,5 +1,7 @@
 """One least-squares fit for each row of a matrix, as in the first step of limma."""
 
+from typing import Any
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -34,22 +36,26 @@ class LinearModels(Pytree):
     _loose: Array  # what its samples leave free of any combination, and then the whole
     _names: tuple[str, ...] | None = static()
 
-    def test(
-        self, contrast: ArrayLike | int | str, *, covariates: ArrayLike | None = None
-    ) -> ModeratedT:
+    def test(self, contrast: Any, *, covariates: ArrayLike | None = None) -> ModeratedT:
         """The moderated t test of one combination of each row's coefficients.
 
         A row that can't determine it is left out: its t is 0, and it is unobserved in `.data`.
 
         Args:
-            contrast: A weight for each column of the design, or one column's position or name.
+            contrast: A weight for each column of the design, or one column's position or name. A
+                dict or Series gives weights by name, as in `{"B": 1, "A": -1}`.
             covariates: As in `moderated_t`.
         """
         size, dtype = self.coef.shape[-1], self.coef.dtype
         if isinstance(contrast, str):
-            if contrast not in (names := self._names or ()):
-                raise ValueError(f"`contrast` is {contrast!r}, but the columns are {list(names)}.")
-            contrast = names.index(contrast)
+            contrast = {contrast: 1}
+        if hasattr(contrast, "keys") and any(isinstance(name, str) for name in dict(contrast)):
+            named, names = dict(contrast), self._names or ()
+            if unknown := [name for name in named if name not in names]:
+                raise ValueError(
+                    f"`contrast` names {unknown[0]!r}, but the columns are {list(names)}."
+                )
+            contrast = [named.get(name, 0) for name in names]
         if isinstance(contrast, int | np.integer) and -size <= contrast < size:
             contrast = np.eye(size)[contrast]
         weights = as_float("contrast", contrast, dtype)

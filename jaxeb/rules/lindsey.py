@@ -15,6 +15,7 @@ from scipy.special import ndtr, ndtri
 from jaxeb.numerics.climb import climb, implicit_maximum
 from jaxeb.numerics.linalg import matmul, orthogonalise
 from jaxeb.numerics.order import sort
+from jaxeb.numerics.special import with_two_derivatives
 from jaxeb.numerics.splines import natural_spline
 from jaxeb.runtime.blocks import one_at_a_time
 
@@ -78,10 +79,3 @@ def log_ratio_derivatives(
     coef = start + implicit_maximum(_value, coef, inputs, jnp.full(coef.shape, enough))
     slope, bend = (matmul(d[:, -k:].T, matmul(transform.T, coef)) / length for d in (slopes, bends))
     return (slope, bend / length), enough, converged
-
-
-def with_two_derivatives(function: Callable[[Array], Array], x: Array) -> tuple[Array, ...]:
-    """The value, slope and curvature of a function that acts on each element alone."""
-    along = lambda f, x: jax.jvp(f, (x,), (jnp.ones_like(x),))
-    (value, slope), (_, bend) = along(lambda x: along(function, x), x)
-    return value, slope, bend

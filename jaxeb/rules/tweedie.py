@@ -9,10 +9,11 @@ from jax import Array
 from jaxeb.core.arrays import ArrayLike, as_float, float_type
 from jaxeb.core.checks import Check, passes, require
 from jaxeb.core.functions import Function
+from jaxeb.numerics.special import with_two_derivatives
 from jaxeb.numerics.weighting import Weighting
 from jaxeb.observations.base import require_kind
 from jaxeb.observations.normal import Normal
-from jaxeb.rules.lindsey import log_ratio_derivatives, with_two_derivatives
+from jaxeb.rules.lindsey import log_ratio_derivatives
 from jaxeb.rules.marginal import alike, through_fitted_marginal
 from jaxeb.runtime.batching import over_datasets
 from jaxeb.runtime.loops import select

@@ -83,3 +83,8 @@ def padded_on_host(tree: Any, length: int) -> Any:
 def cut_on_host(tree: Any, length: int) -> Any:
     """The inverse."""
     return jax.tree.map(lambda x: jax.device_put(np.asarray(x)[:length]), tree)
+
+
+def pick(tree: Any, index: Any) -> Any:
+    """Index every leaf on the host, where a new shape costs no compilation."""
+    return jax.tree.map(lambda x: np.asarray(x)[index], tree)

@@ -9,6 +9,7 @@ from jaxeb.fitting.cells import Cells
 from jaxeb.model.units import Units
 
 K = 70_001
+unmerged_default = jax.jit(eb.fit)
 
 
 def awkward():
@@ -127,3 +128,28 @@ def test_a_sampled_hessian_does_not_stall_on_precise_units():
 def test_an_empirical_prior_has_a_limit():
     with pytest.raises(ValueError, match="the limit is 100,000"):
         eb.NonparametricPrior.empirical(np.zeros(100_001))
+
+
+@pytest.mark.parametrize(("width", "rise"), [(0.1, 3), (0.01, 3), (0.03, 0.1), (0.3, 10)])
+def test_a_steep_trend_in_precision_is_kept(width, rise):
+    rng = np.random.default_rng(5)
+    u = rng.uniform(-1, 1, K)
+    se = 1.03 * np.exp(width * u)
+    data = eb.Normal(rng.normal(rng.normal(rise * u, 0.3), se), se=se)
+    fit, exact = eb.fit(data), unmerged_default(data)
+    assert fit.prior.trend_coef == pytest.approx(rise / width, rel=0.2)
+    assert errors((fit.mean, fit.sd), (exact.mean, exact.sd)).max() < 0.02
+
+
+def test_long_groups_beside_short_ones_under_strict_settings():
+    data, prior = awkward(), eb.ScaleMixturePrior(mean=0.0)
+    table = jax.tree.map(lambda x: np.concatenate([x, x, x[:50]]), data)
+    with jax.numpy_dtype_promotion("strict"), jax.enable_x64(True):
+        grouped = eb.fit_groups(table, prior, np.arange(2 * K + 50) // K)
+        found = np.array(summaries(grouped))[:, :K]
+    assert np.quantile(errors(found, summaries(eb.fit(data, prior))), 0.9999) < 1e-3
+
+
+def test_like_fractional_weights_add_up():
+    cells = Cells.of(Units.of(eb.Poisson(np.arange(300_000) % 2), weights=10.3))
+    np.testing.assert_allclose(cells.weights, 150_000 * 10.3, rtol=1e-6)

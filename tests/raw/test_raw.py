@@ -132,3 +132,49 @@ def test_encoding_leaves_each_row_out():
     ratio, others = sums.variance / prior.variance, (ids == ids[:, None]) ^ np.eye(150, dtype=bool)
     right = (ratio * prior.mean + others @ values) / (ratio + others.sum(axis=1))
     assert_allclose(eb.encode(values, ids, size=60), right, atol=1e-4)
+
+
+def test_linear_models_under_transformations():
+    rng = np.random.default_rng(0)
+    design, y = np.c_[np.ones(6), rng.normal(size=6)], rng.normal(size=(2, 3, 6))
+    y[1, 0, 0] = np.inf
+    coef = lambda y: eb.linear_models(y, design).coef
+    good, bad = jax.jit(jax.vmap(coef))(y)
+    np.testing.assert_allclose(good, y[0] @ np.linalg.pinv(design).T, atol=1e-5)
+    assert np.isnan(bad).all()
+    slopes = jax.jit(jax.grad(lambda y: coef(y)[0, 1]))(y[0])
+    np.testing.assert_allclose(slopes[0], np.linalg.pinv(design)[1], atol=1e-5)
+
+
+def test_a_named_contrast_is_read_by_name():
+    design = pd.get_dummies(pd.Categorical(["ctl", "A", "B"] * 2, ["ctl", "A", "B"]))
+    models = eb.linear_models(
+        np.tile([0, 1, 5], (4, 2)) + np.outer([1, 2, 3, 4], [1, 1, 1, -1, -1, -1]), design
+    )
+    for contrast in ({"B": 1, "A": -1}, pd.Series({"B": 1, "A": -1, "ctl": 0})):
+        assert_allclose(models.test(contrast).data.y, 4, atol=1e-5)
+    with pytest.raises(ValueError, match="names 'C'"):
+        models.test({"C": 1})
+
+
+def test_effects_take_a_mask_and_name_an_arm_with_no_conversions():
+    control = {"control_mean": 0.1, "control_sd": 0.3, "control_n": 100}
+    data = eb.effects.relative_lift(
+        [0.2, np.nan], [0.4, np.nan], 100, **control, where=[True, False]
+    )
+    assert_array_equal(data.observed, [True, False])
+    assert_allclose(data.y[0], 1, rtol=1e-6)
+    with pytest.raises(ValueError, match=r"`sd\[1\]` is 0: so is its `mean`"):
+        eb.effects.relative_lift([0.2, 0], [0.4, 0], 100, **control)
+
+
+def test_a_lifts_own_standard_error_does_not_fake_a_trend():
+    rng = np.random.default_rng(0)
+    n = rng.integers(2000, 50_000, (60, 150))
+    truth = np.where(rng.random(n.shape) < 0.7, 0, rng.normal(0.01, 0.05, n.shape))
+    treated, control = (rng.normal(0.02 * x, 0.14 / n**0.5) for x in (1 + truth, 1))
+    data = eb.effects.relative_lift(
+        treated, 0.14, n, control_mean=control, control_sd=0.14, control_n=n
+    )
+    # The same numbers as plain estimates get a trend about 25 times.
+    assert np.count_nonzero(eb.fit(data).prior.trend_coef) <= 9

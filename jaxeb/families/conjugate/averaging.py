@@ -8,10 +8,16 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxeb.distributions.base import Component, Distribution
-from jaxeb.distributions.mixture import Family, Mixture, draw_index, weighted_mean
+from jaxeb.distributions.mixture import (
+    Family,
+    Mixture,
+    draw_index,
+    draw_seen_and_unseen,
+    weighted_mean,
+)
 from jaxeb.families.conjugate.likelihood import Node, Posteriors
 from jaxeb.families.conjugate.methods import Estimate
-from jaxeb.runtime.loops import batch_max, read_row
+from jaxeb.runtime.loops import read_row
 
 
 class _WithPoints(Family):
@@ -67,12 +73,8 @@ def draw(key: Array, estimate: Estimate, family: Posteriors, observed: Array) ->
     if estimate.nodes is None or estimate.weights is None:
         return family.sample(key, estimate.peak)
     nodes, others = estimate.nodes, estimate.reference_weights()
-    seen = family.sample(key, _draw_node(node_key, nodes, estimate.weights))
-    if others is None:
-        return seen
-    # With the same keys, the unseen units share the errors that the observed ones have.
-    unseen = lambda: family.sample(key, _draw_node(node_key, nodes, others))
-    return jnp.where(observed, seen, lax.cond(batch_max(~observed.all()), unseen, lambda: seen))
+    one = lambda weights: family.sample(key, _draw_node(node_key, nodes, weights))
+    return draw_seen_and_unseen(one, estimate.weights, others, observed)
 
 
 def _draw_node(key: Array, nodes: Node, weights: Array) -> Node:

@@ -117,8 +117,7 @@ class WorkingModel(Pytree):
 
     def user_coefficients(self, coef: Array) -> Array:
         """Working coefficients as the estimated intercept and covariates' coefficients."""
-        values = self.design.natural(self.scale * coef)
-        return values + self.origin * (jnp.arange(len(values)) == 0)
+        return self.design.natural_around(self.origin, self.scale * coef)
 
 
 class Likelihood(Pytree):

@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from jaxeb.core.pytree import Pytree, static
 from jaxeb.families.conjugate.likelihood import Likelihood
-from jaxeb.model.hyperpriors import Hyperprior
+from jaxeb.model.hyperpriors import Hyperprior, log_density_of
 from jaxeb.numerics.implicit import implicit_root
 from jaxeb.numerics.peaks import Peaks, find_peaks
 from jaxeb.runtime.loops import select
@@ -144,10 +144,8 @@ class SpreadPosterior(SpreadObjective):
         """The log density in x of the user's hyperprior, or else of a flat one."""
         if self.hyperprior is None:
             return x
-        density = jnp.asarray(self.hyperprior(self.likelihood.model.user_spread(self.spread(x))))
-        if density.shape:
-            raise ValueError(f"`hyperprior` must return a scalar, not shape {density.shape}.")
-        return x + 2 * self._log_room(x) + density.astype(x.dtype)
+        density = log_density_of(self.hyperprior, self.likelihood.model.user_spread(self.spread(x)))
+        return x + 2 * self._log_room(x) + density
 
     def _prior_slope(self, x: Array) -> Array:
         return jax.jvp(self.log_prior, (x,), (jnp.ones_like(x),))[1]

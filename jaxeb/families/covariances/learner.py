@@ -87,9 +87,7 @@ def _patterns(
     # Only clear effects show a pattern, and each counts about equally.
     squares = jnp.sum(evidence.pull.T * y, axis=0)
     clear = jax.nn.sigmoid((squares - size) / np.sqrt(2 * size).item() * 2 - 7)
-    strengths = weighting.repeated(jnp.where(weighting.used, clear, 0)) / (
-        size + jnp.sum(y**2, axis=0)
-    )
+    strengths = weighting.terms(clear) / (size + jnp.sum(y**2, axis=0))
     products = inner_products(y * strengths, y) + 0.1 * identity
     shared = _unit_length(1 / unit[None])
     known = jnp.concatenate([identity, shared])

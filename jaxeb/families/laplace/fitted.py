@@ -10,7 +10,7 @@ from jax import Array, lax
 from jaxeb.core.pytree import static
 from jaxeb.distributions.base import Component, Distribution
 from jaxeb.distributions.links import IDENTITY, damping
-from jaxeb.distributions.mixture import Family, Mixture, draw_index
+from jaxeb.distributions.mixture import Family, Mixture, draw_index, draw_seen_and_unseen
 from jaxeb.families.laplace.kernels import Kernel
 from jaxeb.families.laplace.limits import cluster_limits, field_limits
 from jaxeb.families.laplace.model import Model
@@ -22,7 +22,7 @@ from jaxeb.model.terms import split_base
 from jaxeb.model.units import Units
 from jaxeb.numerics.linalg import matmul
 from jaxeb.numerics.special import safe_sqrt
-from jaxeb.runtime.loops import batch_max, read_row
+from jaxeb.runtime.loops import read_row
 
 _UPDATES = 8
 
@@ -201,11 +201,7 @@ class FittedLaplace(FittedPrior, stored_as="laplace fit"):
             moved = priors.shift + placed.drawn_errors(error_key, node, priors)
             return placed.kernel.draw(key, moved, priors.spread)
 
-        seen, observed, others = draw(self.weights), units.data.observed, self.reference_weights
-        if others is None:
-            return seen
-        unseen = lax.cond(batch_max(~observed.all()), lambda: draw(others), lambda: seen)
-        return jnp.where(observed, seen, unseen)
+        return draw_seen_and_unseen(draw, self.weights, self.reference_weights, units.data.observed)
 
     def _drawn_node(self, key: Array, weights: Array) -> Node:
         return self.peak if len(weights) == 1 else read_row(self.nodes, draw_index(key, weights))

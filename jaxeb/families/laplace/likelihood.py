@@ -13,7 +13,7 @@ from jaxeb.families.laplace.kernels import Kernel
 from jaxeb.families.laplace.model import FirstGuess, Model, Parts
 from jaxeb.families.laplace.nodes import Errors, Node
 from jaxeb.families.laplace.tree import Elimination, Tree
-from jaxeb.model.hyperpriors import Hyperprior, log_reference_ratio
+from jaxeb.model.hyperpriors import Hyperprior, log_density_of, log_reference_ratio
 from jaxeb.model.units import Units
 from jaxeb.numerics.linalg import (
     diagonal,
@@ -101,13 +101,8 @@ class Likelihood(Pytree):
         """Each unit's centre."""
         return matmul(self.columns.T, place.coef) + self.tree.paths(place.effects)
 
-    def _summed(self, terms: Array) -> Array:
-        """Each entry's share of a sum over the units."""
-        weighting = self.units.weighting
-        return weighting.repeated(jnp.where(weighting.used, terms, 0))
-
     def _equations(self, bends: Array, parts: Parts) -> _Equations:
-        elimination = Elimination.of(self.tree, self._summed(bends), parts.variances)
+        elimination = Elimination.of(self.tree, self.units.weighting.terms(bends), parts.variances)
         pulls, residuals, products = elimination.regress(self.columns)
         size = lax.stop_gradient(jnp.abs(diagonal(products)))
         ridge = jnp.diag(4 * jnp.finfo(size.dtype).eps * size + 1e-25)
@@ -118,7 +113,7 @@ class Likelihood(Pytree):
         """The coefficients and pulls that Newton's method proposes."""
         push = -matmul(self.precision, place.coef)
         step, pulls = self._equations(bends, parts).solved(
-            self._summed(slopes), place.effects, push
+            self.units.weighting.terms(slopes), place.effects, push
         )
         return place.coef + step, pulls
 
@@ -133,10 +128,8 @@ class Likelihood(Pytree):
             return total
         if self.hyperprior is None:
             return total + spread[0] + self.kernel.log_spread_prior(parts.spread)
-        density = jnp.asarray(self.hyperprior(parts.spread * model.unit * model.unit))
-        if density.shape:
-            raise ValueError(f"`hyperprior` must return a scalar, not shape {density.shape}.")
-        return total + spread[0] + density.astype(x.dtype)
+        density = log_density_of(self.hyperprior, parts.spread * model.unit * model.unit)
+        return total + spread[0] + density
 
     @jax.jit
     def at(self, x: Array) -> "Solution":
@@ -156,9 +149,18 @@ class Likelihood(Pytree):
             rest += log_diagonal(equations.root)
         if self.model.integrates:
             rest += self.log_prior(x)
-        terms = self._summed(heights)
+        terms = self.units.weighting.terms(heights)
         return Solution(
-            self, x, place, pulls, shifts, self._summed(slopes), terms, penalty, rest, equations
+            self,
+            x,
+            place,
+            pulls,
+            shifts,
+            self.units.weighting.terms(slopes),
+            terms,
+            penalty,
+            rest,
+            equations,
         )
 
     def sight(self, x: Array, start: Place) -> tuple[Sighting, Place]:
@@ -235,7 +237,7 @@ class Solution(NamedTuple):
         growth = jax.jvp(bends, (self.shifts,), (jnp.ones_like(self.shifts),))[1]
         errors = Errors.of(node, likelihood.tree, likelihood.columns, variances[:, 0])
         step, pulls = equations.solved(
-            likelihood._summed(-growth * errors.total / 2), 0 * effects, 0.0
+            likelihood.units.weighting.terms(-growth * errors.total / 2), 0 * effects, 0.0
         )
         return node._replace(coef=coef + step, effects=effects + variances * pulls)
 

@@ -66,7 +66,7 @@ class Model(Pytree, stored_as="laplace model"):
         if units.data.link is IDENTITY:
             unit = typical_se(se, weighting)
         noise = jnp.clip(se / unit, 1e-3, 1e6) ** 2
-        weights = weighting.repeated(jnp.where(used, 1 / (1 + noise), 0))
+        weights = weighting.terms(1 / (1 + noise))
         weights /= jnp.maximum(jnp.sum(weights), 1e-20)
         design = Design.of(units, given.intercept, given.coef, weights)
         gaps = jnp.where(used, estimate - design.known(units), 0)
@@ -155,8 +155,7 @@ class Model(Pytree, stored_as="laplace model"):
 
     def natural(self, coef: Array) -> Array:
         """Working coefficients as the estimated intercept and covariates' coefficients."""
-        values = self.design.natural(self.unit * coef)
-        return values + self.origin * (jnp.arange(len(values)) == 0)
+        return self.design.natural_around(self.origin, self.unit * coef)
 
     def kernel(self, units: Units) -> Kernel:
         """The kernel for cleaned units."""

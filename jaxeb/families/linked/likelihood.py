@@ -234,7 +234,7 @@ class LinkedLikelihood(Likelihood):
 
     def integrated(self, spread: Array, peak: tuple[Node, Array] | None) -> tuple[Node, Array]:
         node = self._fit(spread, True)
-        gain = jnp.zeros_like(spread) if peak is None else node.height - peak[0].height  # type: ignore[operator]
+        gain = jnp.zeros_like(spread) if peak is None else node.height - peak[0].height
         node = node._replace(height=None)
         if not len(self.columns):
             return node, gain

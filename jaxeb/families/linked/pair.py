@@ -7,13 +7,13 @@ pairs replace where they can be faster or keep more digits.
 
 from typing import Any, ClassVar, Self
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxeb.core.pytree import Pytree
 from jaxeb.distributions.gamma_beta import LogGammaOrLogitBeta
 from jaxeb.families.conjugate.likelihood import Node
+from jaxeb.numerics.special import with_two_derivatives
 from jaxeb.numerics.weighting import Weighting
 
 
@@ -70,8 +70,7 @@ class Pair(Pytree):
 
     def derivatives(self, shift: Array, spread: Array) -> tuple[Array, Array]:
         """The first derivative of `log_marginal` in the shift, and minus the second."""
-        along = lambda function, x: jax.jvp(function, (x,), (jnp.ones_like(x),))
-        slope, bend = along(lambda x: along(lambda x: self.log_marginal(x, spread), x)[1], shift)
+        _, slope, bend = with_two_derivatives(lambda x: self.log_marginal(x, spread), shift)
         return slope, -bend
 
     def link_variance(self, shift: Array, spread: Array) -> Array:

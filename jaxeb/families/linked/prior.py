@@ -2,33 +2,28 @@
 
 from typing import Any, ClassVar, Self
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxeb.core.pytree import static
-from jaxeb.distributions.base import Affine, Distribution, Either
-from jaxeb.distributions.gamma_beta import LogGammaOrLogitBeta, Unlinked
+from jaxeb.distributions.gamma_beta import LogGammaOrLogitBeta
 from jaxeb.distributions.host import HUGE, HostDistribution, HostGammaOrBeta, HostMixture, linked
 from jaxeb.distributions.links import LINKS, Link
-from jaxeb.distributions.mixture import Family
-from jaxeb.distributions.normal import Gaussian
 from jaxeb.families.conjugate.learner import ConjugateLearner
-from jaxeb.families.conjugate.likelihood import Likelihood, Mix, Node, Posteriors, WorkingModel
+from jaxeb.families.conjugate.likelihood import Likelihood, Node, Posteriors, WorkingModel
 from jaxeb.families.conjugate.prior import ConjugatePrior
 from jaxeb.families.linked.likelihood import LinkedLikelihood
 from jaxeb.families.linked.pair import Pair
+from jaxeb.families.linked.posteriors import LinkedPosteriors
 from jaxeb.model.fields import Values, declared, remembered_by_fit
 from jaxeb.model.hyperpriors import log_reference_ratio
 from jaxeb.model.learner import registered
 from jaxeb.model.predictor import Design, shift
 from jaxeb.model.units import Units
-from jaxeb.numerics.linalg import matmul, squared_norms
+from jaxeb.numerics.linalg import matmul
 from jaxeb.numerics.special import shares
 from jaxeb.numerics.weighting import Weighting
 from jaxeb.observations.base import Observation
-from jaxeb.runtime.loops import select
 
 
 class LinkedPrior(ConjugatePrior):
@@ -81,9 +76,7 @@ class LinkedPrior(ConjugatePrior):
         given, weighting = self.design(), units.weighting
         observed = weighting.used
         estimate, se = units.data.normal_approximation()
-        design = Design.of(
-            units, given.intercept, given.coef, weighting.repeated(jnp.where(observed, se**-2, 0))
-        )
+        design = Design.of(units, given.intercept, given.coef, weighting.terms(se**-2))
         residuals = jnp.where(observed, estimate - design.known(units), 0)
         weights = jnp.where(observed, 1 / (se**2 + 1), 0)
         level = weighting.total(weights * residuals) / jnp.maximum(weighting.total(weights), 1e-10)
@@ -189,69 +182,3 @@ class LinkedModel(WorkingModel, stored_as="linked regression"):
         anchor = pair.anchor(shift, peak.spread)
         vanished = units.data.observed & ~units.data.used_in_fit
         return LinkedPosteriors(pair, self.design.columns(units), anchor, vanished, peak, self.link)
-
-
-class LinkedPosteriors(Posteriors):
-    """Gamma or beta posteriors. As a family, `at` gives their moments in units of `anchor`."""
-
-    pair: Pair
-    columns: Array
-    anchor: Array
-    vanished: Array  # variances of exactly 0, which put no bound on the precision
-    peak: Node
-    link: Link = static()
-
-    def _shift(self, node: Node) -> Array:
-        coef = node.coef if node.step is None else node.coef + node.step
-        return matmul(self.columns.T, coef)
-
-    def at(self, node: Node) -> Gaussian:
-        mean, variance = self.pair.moments(self._shift(node), node.spread, self.anchor)
-        return Gaussian(mean - 1, variance)
-
-    def shapes(self, node: Node) -> LogGammaOrLogitBeta:
-        """The posteriors on the link's scale, less that of `anchor` if the link is the log."""
-        shift = matmul(self.columns.T, node.coef)
-        spread = jnp.maximum(node.spread, jnp.finfo(shift.dtype).eps ** 2)
-        if node.step is None:
-            return self.pair.shapes(shift, spread, self.anchor)
-        # Near a spread of 0 the posteriors are narrower than the gaps between the coefficients'
-        # points. Widen them, and draw the points in to keep the total variance.
-        variance = squared_norms(matmul(node.coef_root, self.columns))
-        own = self.pair.link_variance(shift, node.spread)
-        share = jnp.maximum(node.blur**2 - own / jnp.maximum(variance, own), 0)  # type: ignore[operator]
-        shift += jnp.sqrt(1 - share) * matmul(self.columns.T, node.step)
-        return self.pair.shapes(shift, spread, self.anchor).widened(share * variance)
-
-    def combine(self, mix: Mix) -> Distribution:
-        excess, sd = mix(self).mean_and_sd()
-        # Where the mean may be infinite, it is taken at the peak.
-        at_peak = self.at(self.peak).mean_and_sd()
-        excess, sd = select(
-            self.vanished, at_peak, (jnp.where(sd < jnp.inf, excess, at_peak[0]), sd)
-        )
-        mean, sd = self.pair.summaries(1 + excess, sd, self.anchor)
-        unit = self.pair.unit(self.anchor)
-        smooth = Unlinked(mix(_OnLinkScale(self)), mean, sd, self.link)
-        point = Gaussian(mean, jnp.zeros_like(mean))
-        return Affine(Either(sd > 0, smooth, point), jnp.zeros_like(unit), unit)
-
-    def shrinkage(self, node: Node) -> Array:
-        return self.pair.shrinkage(self._shift(node), node.spread)
-
-    def sample(self, key: Array, node: Node) -> Array:
-        jitter, key = jax.random.split(key)
-        if node.step is not None and node.blur is not None:
-            noise = jax.random.normal(jitter, node.coef.shape, node.coef.dtype)
-            step = jnp.sqrt(1 - node.blur**2) * node.step + node.blur * matmul(
-                node.coef_root.T, noise
-            )
-            node = Node(node.spread, node.coef + step, node.coef_root)
-        return self.pair.unit(self.anchor) * self.link.inverse(self.shapes(node).sample(key))
-
-
-class _OnLinkScale(Family):
-    posteriors: LinkedPosteriors
-
-    def at(self, node: Node) -> LogGammaOrLogitBeta:
-        return self.posteriors.shapes(node)

@@ -52,7 +52,7 @@ class PilotEstimates(Pytree):
         if resolving:
             pilot = pilot._resolved(units.data.link is IDENTITY)
         elif units.data.link is IDENTITY:
-            # Nor must the noise in such a unit stretch the grid.
+            # A very noisy unit must not stretch the grid.
             middle, slack = pilot._centre(typical), 3 * jnp.maximum(se - 4 * typical, 0)
             near = jnp.abs(estimate - middle) < slack
             pulled = jnp.where(near, middle, estimate - jnp.sign(estimate - middle) * slack)

@@ -175,9 +175,6 @@ class MixturePosteriors(Distribution):
     def quantile(self, probability: Array, side: Array | int, near: tuple[Array, Array]) -> Array:
         return self._each(lambda block: block.quantile(probability, side, near))
 
-    def sample(self, key: Array) -> Array:
-        return self.draws(key[None], self.weights[None])[0]
-
     def draws(self, keys: Array, weights: Array, moves: "Moves | None" = None) -> Array:
         """A draw for each key, from one table. `weights` has a row for each, or one for all."""
 

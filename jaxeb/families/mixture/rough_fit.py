@@ -10,7 +10,11 @@ from jaxeb.distributions.links import IDENTITY, damping
 from jaxeb.families.mixture.components import Components
 from jaxeb.model.predictor import centres, stretch
 from jaxeb.model.units import Units
-from jaxeb.numerics.linalg import diagonal, inverse_cholesky, matmul, solve, weighted_gram
+from jaxeb.numerics.linalg import (
+    matmul,
+    ridged_root,
+    solve,
+)
 from jaxeb.numerics.weighting import typical_se
 from jaxeb.observations.normal import Normal
 
@@ -38,10 +42,8 @@ def rough_fit(units: Units, columns: Array | None = None) -> RoughFit:
         units = units._replace(data=Normal(estimate, se=se, where=used))
 
     def regress(weights: Array, weighted: Array, push: Array | float = 0.0) -> tuple[Array, Array]:
-        summed = lambda terms: weighting.repeated(jnp.where(used, terms, 0))
-        gram = weighted_gram(columns, summed(weights), used)
-        root = inverse_cholesky(gram + jnp.diag(1e-5 * diagonal(gram) + 1e-20))
-        return solve(root, matmul(columns, summed(weighted)).at[0].add(push)), root
+        root = ridged_root(columns, weighting.terms(weights), used)
+        return solve(root, matmul(columns, weighting.terms(weighted)).at[0].add(push)), root
 
     def improve(state: tuple[Array, Array], _: None) -> tuple[tuple[Array, Array], Array]:
         coef, variance = state

@@ -124,7 +124,6 @@ def learn_terms(
     columns, weighting, dtype = _Columns.of(prior, units), units.weighting, units.data.dtype
     rows, for_scale, size = columns.rows, columns.for_scale, len(columns.rows)
     no_errors = jnp.zeros((size + 1, size), dtype), jnp.zeros(size, dtype)
-    summed = lambda terms: weighting.repeated(jnp.where(weighting.used, terms, 0))
 
     @jax.jit  # traced once, for its shapes and for the loop
     def attempt(last: _Try, is_first: Array) -> tuple[_Try, Any]:
@@ -134,8 +133,8 @@ def learn_terms(
         slope, growth, bend, variance = unit_scores(learned.at_peak(moved))
         scores = jnp.where(for_scale[:, None], growth, slope)
         # Half from the scores' products, and half from what steadies them when units are few.
-        steady = summed(jnp.where(for_scale[:, None], variance, bend))
-        information = inner_products(summed(rows * scores), rows * scores)
+        steady = weighting.terms(jnp.where(for_scale[:, None], variance, bend))
+        information = inner_products(weighting.terms(rows * scores), rows * scores)
         information += (for_scale == for_scale[:, None]) * inner_products(rows * steady, rows)
         # A normal prior keeps the scale's slopes within reason. Counts say less, and need more.
         belief = (for_scale & columns.is_slope).astype(dtype) * (
@@ -143,7 +142,7 @@ def learn_terms(
         )
         ridge = belief + 1e-5 * diagonal(information) + 1e-20
         root = inverse_cholesky(information / 2 + jnp.diag(ridge))
-        gradient = jnp.sum(summed(rows * scores), axis=1) - belief * last.values
+        gradient = jnp.sum(weighting.terms(rows * scores), axis=1) - belief * last.values
         whitened, free, doubt = matmul(root, gradient), last.free, last.doubt
         evidence = jnp.zeros((), dtype)
         if columns.is_judged.any():

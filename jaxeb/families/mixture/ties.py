@@ -8,7 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxeb.numerics.linalg import diagonal, inverse_cholesky, matmul, solve, weighted_gram
+from jaxeb.numerics.linalg import (
+    matmul,
+    ridged_root,
+    solve,
+)
 from jaxeb.numerics.weighting import Weighting
 
 _DF = 8  # of the errors that both stories are scored with
@@ -64,9 +68,8 @@ def _is_cramped(y: Array, se: Array, x: Array, noisy: Weighting) -> Array:
 
 
 def _fitted(columns: Array, values: Array, weights: Array, weighting: Weighting) -> Array:
-    weights = weighting.repeated(jnp.where(weighting.used, weights, 0))
-    gram = weighted_gram(columns, weights, weighting.used)
-    root = inverse_cholesky(gram + jnp.diag(1e-5 * diagonal(gram) + 1e-20))
+    weights = weighting.terms(weights)
+    root = ridged_root(columns, weights, weighting.used)
     return matmul(columns.T, solve(root, matmul(columns, weights * values)))
 
 

@@ -1,4 +1,4 @@
-"""The multivariate normal prior, and the posteriors that it gives."""
+"""The multivariate normal prior."""
 
 from typing import ClassVar, Self
 
