@@ -21,8 +21,7 @@ from jaxeb.runtime.arrays import LONGEST_SHARED, padded_on_host, pick
 from jaxeb.runtime.promotion import promoting
 from jaxeb.runtime.threads import in_order
 
-_WIDTH = 0.25  # of a cell, in standard errors
-_HEIGHTS = (2**-14, 2**-4)  # the least and greatest, in the log standard error
+_HEIGHTS = (2**-14, 2**-4)  # the least and the greatest
 _ROOM = (64, 256)  # rows: the sizes of window that are compiled
 _FEWEST_COLUMNS = 512
 _CHUNK = 2**17  # units; a longer float32 sum would lose too many digits
@@ -33,10 +32,13 @@ class Window(NamedTuple):
     """The part of the endless lattice of cells that is tallied. Other units stay as they are.
 
     Attributes:
+        width: That of a cell, in standard errors.
+        height: That of a cell, in the log standard error.
         first_columns: The lattice's column at which each row starts.
         typical: A unit. Those that are merged share its other fields, such as `df`.
     """
 
+    width: Any
     height: Any
     first_row: Any
     rows: Any
@@ -44,7 +46,7 @@ class Window(NamedTuple):
     typical: Observation
 
     @classmethod
-    def around(cls, data: Observation, for_trend: bool) -> Self:
+    def around(cls, data: Observation, width: float, for_trend: bool) -> Self:
         """A window for the bulk of the data. Where it is does not change what a cell holds."""
         places = np.arange(_SAMPLE) * 0.6180339887 % 1 * data.shape[0]
         sample = pick(data, places.astype(int))
@@ -59,9 +61,9 @@ class Window(NamedTuple):
         kept = usable if usable.any() else ~usable
         typical = jax.tree.map(lambda x: np.sort(x[kept])[kept.sum() // 2, None], sample)
         room = next(size for size in _ROOM if rows <= size)
-        widths = _WIDTH * np.exp(height * (first + np.arange(room)))
+        widths = width * np.exp(height * (first + np.arange(room)))
         starts = np.round(np.median(estimate) / widths) - room * _FEWEST_COLUMNS // rows // 2
-        lattice: Any = [np.asarray(x, data.dtype) for x in (height, first, rows, starts)]
+        lattice: Any = [np.asarray(x, data.dtype) for x in (width, height, first, rows, starts)]
         return cls._make([*lattice, typical])
 
     @property
@@ -74,7 +76,7 @@ class Window(NamedTuple):
         estimate, se = data.stabilised()
         up, columns = jnp.log(se) / self.height, self.size // self.rows
         row = jnp.round(up)
-        across = estimate * (jnp.exp(-self.height * row) / _WIDTH)
+        across = estimate * (jnp.exp(-self.height * row) / self.width)
         column, y = jnp.round(across), row - self.first_row
         x = column - self.first_columns.at[y.astype(jnp.int32)].get(mode="clip")
         inside = data.observed & (x >= 0) & (x < columns) & (y >= 0) & (y < self.rows)
@@ -89,7 +91,7 @@ class Window(NamedTuple):
         """The inverse of `locate`, on the host."""
         columns, dtype = self.size // int(self.rows), self.typical.dtype
         row = slot // columns + float(self.first_row)
-        width = _WIDTH * np.exp(self.height * row)
+        width = self.width * np.exp(self.height * row)
         column = slot % columns + self.first_columns[slot // columns].astype(float)
         fields = self.typical.from_stabilised(
             (column + across) * width, np.exp(self.height * (row + up))
@@ -135,10 +137,10 @@ class Cells(NamedTuple):
     strays: np.ndarray
 
     @classmethod
-    def of(cls, units: Units, for_trend: bool = False) -> Self:
+    def of(cls, units: Units, width: float = 0.25, for_trend: bool = False) -> Self:
         """Tally one dataset's concrete units."""
         units = jax.tree.map(np.asarray, units)
-        window = Window.around(units.data, for_trend)
+        window = Window.around(units.data, width, for_trend)
         sums, strays = np.zeros((window.size + 1, 8)), []
         for part, outside in in_chunks(partial(_tally, window), units):
             sums += part

@@ -67,11 +67,13 @@ def fit_long(
 
 def read_long(member: Any, shared: Any, units: Units, learned: FittedPrior, status: Array) -> Any:
     """`read`, for a dataset whose cells are not at hand."""
-    return read(Cells.of(units), member, learned, status, *shared)
+    # Limits bend sharply near a point mass, and cost much where a quadratic does not serve.
+    cells = Cells.of(units, 0.1) if member is Dataset.quantiles else Cells.of(units)
+    return read(cells, member, learned, status, *shared)
 
 
 def read(cells: Cells, member: Any, learned: FittedPrior, status: Array, *shared: Any) -> Any:
-    """`member(dataset, *shared)`: a tuple of results, each smooth in a unit's data."""
+    """A `Dataset`'s `mean_and_sd`, `quantiles` or `log_tails_at_zero`, for all the units."""
     state = jax.device_put((learned, status, shared))
     exact = lambda units: programs.run(_exact, (member,), units, *state, busy=True)
     return tuple(interpolated(cells, exact))
@@ -92,6 +94,8 @@ def _finish(units: Units, status: Array, filled: Prior, learned: FittedPrior) ->
 @promoting
 def _exact(member: Any, units: Units, learned: FittedPrior, status: Array, shared: Any) -> Any:
     dataset = Dataset(units, learned, status != Status.INVALID_INPUT)
-    results = member(dataset, *shared)
-    is_on_logs = member is Dataset.log_tails_at_zero
-    return [jnp.ones_like(results[0]) / 4 if is_on_logs else dataset.mean_and_sd()[1], *results]
+    if member is Dataset.log_tails_at_zero:
+        logs = member(dataset)
+        return [jnp.full_like(logs[0], 0.25), *logs]
+    near = dataset.mean_and_sd()
+    return [near[1], *(near if member is Dataset.mean_and_sd else member(dataset, near, *shared))]

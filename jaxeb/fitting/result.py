@@ -76,7 +76,7 @@ class Fit(FitState, stored_as="Fit"):
 
     def _with_limits(self, level: ArrayLike) -> tuple[Array, Array, Array]:
         tail = self._tail(level)
-        if limits := self._by_cells(Dataset.quantiles_afresh, tail, self._cast(np.array([-1, 1]))):
+        if limits := self._by_cells(Dataset.quantiles, tail, self._cast(np.array([-1, 1]))):
             return self._each(Dataset.widened, limits, shared=(tail,))
         return self._per_unit(Dataset.with_limits, (self.mean, self.sd), shared=(tail,))
 
@@ -85,7 +85,7 @@ class Fit(FitState, stored_as="Fit"):
         q = probability("q", q, ends=True)
         upper = q > 0.5
         shared = (self._cast(upper + (1 - 2 * upper) * q), self._cast(2 * upper - 1)[None])
-        found = self._by_cells(Dataset.quantiles_afresh, *shared)
+        found = self._by_cells(Dataset.quantiles, *shared)
         return (found or self._per_unit(Dataset.quantiles, (self.mean, self.sd), shared=shared))[0]
 
     def cdf(self, x: ArrayLike) -> Array:

@@ -111,9 +111,6 @@ class Dataset(Pytree):
         found = jax.vmap(lambda side: posterior.quantile(safe, side, near))(sides)
         return self.or_nan(tuple(jnp.where(ok, x, jnp.nan) for x in found))
 
-    def quantiles_afresh(self, tail: Array, sides: Array) -> tuple[Array, ...]:
-        return self.quantiles(self.mean_and_sd(), tail, sides)
-
     def with_limits(self, near: tuple[Array, Array], tail: Array) -> tuple[Array, Array, Array]:
         """The raw estimates, and equal-tailed limits."""
         return self.widened(self.quantiles(near, tail, jnp.array([-1, 1], tail.dtype)), tail)
