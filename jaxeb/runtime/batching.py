@@ -14,7 +14,7 @@ from jax.extend import core
 from jaxeb.runtime import programs
 from jaxeb.runtime.arrays import Shape, is_plain
 from jaxeb.runtime.batch_last import datasets_innermost
-from jaxeb.runtime.blocks import block_elements, largest_array
+from jaxeb.runtime.blocks import block_elements, is_unbatched, largest_array, on_cpu
 from jaxeb.runtime.loops import recomputed
 from jaxeb.runtime.promotion import promoting
 from jaxeb.runtime.sharding import Placement, across_devices, on_each_device, placement_of
@@ -187,6 +187,8 @@ def _largest_in(jaxpr: Any) -> int:
 
 def _block_size(count: int, program: Any) -> int:
     """How many datasets to run at once, given the program for one."""
+    if on_cpu() and is_unbatched(program.jaxpr):
+        return 1
     first, *others = program.in_avals
     # Covariates and vectors add an axis to the units'.
     widths = (x.size for x in others if x.shape[:-1] == first.shape)

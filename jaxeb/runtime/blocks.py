@@ -1,23 +1,23 @@
 """Working through a long axis in blocks, so that its arrays stay in cache."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.ad_checkpoint import checkpoint_name
 from jax.custom_batching import sequential_vmap
+from jax.extend import core
 
 from jaxeb.runtime.loops import remembered
-from jaxeb.runtime.promotion import promoting
-from jaxeb.runtime.tangents import jvp_of_parts, moving_parts
 
 Result = TypeVar("Result")
 
 # A CPU is fastest when a block's arrays stay in cache. An accelerator wants far more at once.
 _CPU_ELEMENTS = 2**15
 _ACCELERATOR_ELEMENTS = 2**23
+_UNBATCHED = "jaxeb: unbatched"
 
 
 def on_cpu() -> bool:
@@ -69,15 +69,12 @@ def one_at_a_time(function: Callable[..., Result], *arguments: Any) -> Result:
     return remembered((sequential_vmap(function) if on_cpu() else function)(*arguments))
 
 
-@partial(jax.custom_jvp, nondiff_argnums=(0,))
-def in_turn(function: Callable[..., Result], *arguments: Any) -> Result:
-    """As `one_at_a_time`, but differentiable. Derivatives are worked out for a batch together."""
-    return one_at_a_time(function, *arguments)
+def unbatched(value: Array) -> Array:
+    """Mark a program whose datasets differ so much in cost that a CPU should take them singly."""
+    return checkpoint_name(value, _UNBATCHED)
 
 
-@promoting
-def _in_turn_jvp(function: Callable[..., Any], primals: Any, tangents: Any) -> Any:
-    return jvp_of_parts(function, primals, moving_parts(tangents))
-
-
-in_turn.defjvp(_in_turn_jvp, symbolic_zeros=True)
+def is_unbatched(jaxpr: Any) -> bool:
+    """Whether a program has that mark."""
+    marked = any(step.params.get("name") == _UNBATCHED for step in jaxpr.eqns)
+    return marked or any(map(is_unbatched, core.subjaxprs(jaxpr)))

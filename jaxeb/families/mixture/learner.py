@@ -24,7 +24,7 @@ from jaxeb.model.coordinates import Coordinates
 from jaxeb.model.learner import FittedPrior, Learner, Options
 from jaxeb.model.units import Units
 from jaxeb.numerics.climb import implicit_maximum
-from jaxeb.runtime.blocks import in_turn, one_at_a_time
+from jaxeb.runtime.blocks import one_at_a_time
 
 _FEWEST_UNITS = {"map": 4, "ml": 2}
 
@@ -46,7 +46,7 @@ class MixtureLearner(Learner):
         elif units.covariates is None and units.scale_covariates is None:
             learned = learn_shape(prior, units)
         else:
-            learned = in_turn(partial(learn_terms, learn_shape), prior, units)
+            learned = learn_terms(learn_shape, prior, units)
         filled = learned.prior.for_users()
         one_point = bool(prior.unknown) and _is_one_point(filled, learned.coordinates.unit)
         status = status_of(~learned.pooled, learned.converged, one_point)

@@ -20,7 +20,7 @@ from jaxeb.model.predictor import centres
 from jaxeb.model.units import Units
 from jaxeb.numerics.linalg import diagonal, inner_products, inverse_cholesky, matmul
 from jaxeb.numerics.special import safe_sqrt
-from jaxeb.runtime.blocks import map_blocks
+from jaxeb.runtime.blocks import map_blocks, unbatched
 from jaxeb.runtime.loops import batch_max, select, zeros_like_result
 
 _MOST_ROUNDS = 12
@@ -177,7 +177,8 @@ def learn_terms(
         values = values.at[at].set(
             rough_fit(units._replace(covariates=None, scale_covariates=None), rows[at]).coef
         )
-    start = _Try(values, jnp.asarray(~columns.is_judged), zero, jnp.array(True))
+    # Most datasets take one round, and a few take many.
+    start = _Try(unbatched(values), jnp.asarray(~columns.is_judged), zero, jnp.array(True))
     state = start, zeros_like_result(attempt, start, start.again)[1]
     learned = lax.scan(jax.checkpoint(turn), state, jnp.arange(_MOST_ROUNDS))[0][1]
     estimated = int(np.sum(columns.is_slope & ~columns.is_judged))
