@@ -2,7 +2,8 @@
 
     python benchmarks/run.py whole_jobs [name of a job ...]
 
-jaxeb works in float32, and the peers in float64. A peer that is not installed is skipped.
+jaxeb works in float32 unless a row says otherwise, and the peers in float64.
+A peer that is not installed is skipped.
 """
 
 import sys
@@ -21,6 +22,11 @@ rng = np.random.default_rng(0)
 def agree(ours, theirs, within):
     gap = np.sqrt(np.mean((np.ravel(ours) - np.ravel(theirs)) ** 2))
     assert gap < within, f"the answers differ by {gap:.2g}"
+
+
+def in_float64(job):
+    with jax.enable_x64(True):
+        return measure(job)
 
 
 def default():
@@ -75,6 +81,7 @@ def clusters(k=100_000):
         )
         agree(np.log((ours := measure(job)).result), np.log(rates), 0.03)
         row(f"{name}, 100,000 counts in two levels, against lme4", ours, seconds)
+    row("The same in float64", in_float64(job), seconds)
 
 
 def vectors(k=100_000):
@@ -87,10 +94,11 @@ def vectors(k=100_000):
     job <- function() t(get_pm(mash(data, cov_canonical(data), verbose = FALSE)))
     """
     if rscript("mashr"):
-        ours = measure(lambda: eb.fit(eb.MultivariateNormal(y, se=se)).mean)
+        ours = measure(job := lambda: eb.fit(eb.MultivariateNormal(y, se=se)).mean)
         seconds, means = time_job("mashr", setup, y=y, se=se)
         agree(ours.result, means, 0.03)
         row("The default on 100,000 vectors of 5, against mashr", ours, seconds)
+        row("The same in float64", in_float64(job), seconds)
 
 
 def linear_models(rows=50_000):

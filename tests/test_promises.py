@@ -10,6 +10,7 @@ from features import all_features
 from numpy.testing import assert_allclose, assert_array_equal
 
 from jaxeb.runtime.batching import FEWEST_INNERMOST
+from jaxeb.runtime.blocks import is_unbatched
 
 FEATURES = all_features()
 COPIES = FEWEST_INNERMOST // 4  # enough datasets for the batch to be laid out in reverse
@@ -74,7 +75,8 @@ def test_float32_calls_agree_and_isolate_a_bad_dataset(feature):
     # Only `batch_last` counts leading zeros. An elementwise function reaches it in a direct call.
     direct_program = lambda: jax.jit(feature.function).lower(*inputs).as_text()
     marker = "count_leading_zeros"
-    assert marker in exported.mlir_module() or marker in direct_program()
+    singly = lambda: is_unbatched(mapped.trace(*inputs).jaxpr.jaxpr)
+    assert marker in exported.mlir_module() or singly() or marker in direct_program()
 
 
 @pytest.mark.usefixtures("x64")

@@ -21,6 +21,7 @@ from scipy import special
 from jaxeb.core.pytree import Pytree, static
 from jaxeb.numerics.linalg import matmul
 from jaxeb.numerics.profiles import Profiles
+from jaxeb.runtime.blocks import unbatched
 from jaxeb.runtime.loops import batch_max, select
 
 MOST_LATTICE_AXES = 2
@@ -104,6 +105,8 @@ class Lattice(Cubature, stored_as="lattice rule"):
 
     def placed(self) -> tuple[Array, Array]:
         points = jnp.asarray(self._points)
+        if len(self.step) > 1:
+            points = unbatched(points)  # or every dataset would pay for the greatest effort
         stretch = jnp.maximum(self.reach / (self._radius * self._spacing) - 1, 0)
         stretch *= (points / self._radius) ** 4
         even = points * self._spacing * (1 + stretch), self._spacing * (1 + 5 * stretch)
@@ -177,6 +180,7 @@ class Sample(Cubature, stored_as="quasi-random rule"):
         normal = np.vstack(list(blocks)).astype(dtype)
         # A skewed density has one long tail, which a wider sample reaches.
         width = self._by_effort((1, 1, 1 + 0.6 / self.dimensions)).astype(dtype)
+        width = unbatched(width)  # as for a lattice
         # Every density here leaves out the normal's constant.
         rule = width * normal, self.dimensions * jnp.log(width) + 0.5 * np.sum(normal**2, axis=1)
         if (profiles := self.profiles) is not None:
