@@ -51,7 +51,9 @@ def fit(
 
     Unit i's prior is centred at `link(mean) + covariates[i] · coef + offset[i]`, and stretched by
     `exp(scale_covariates[i] · scale_coef + scale_offset[i])`. Leading axes of the data are
-    independent datasets. The function is compiled, and differentiable in every array.
+    independent datasets. The function is compiled, and differentiable in every array. Under a
+    mixture prior, a direct call on over 65,536 units merges like ones, which moves results by
+    about 0.02 sd at most.
 
     Args:
         data: The observation, such as `Normal(y, se=se)`, of shape `(..., k)`.

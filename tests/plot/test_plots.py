@@ -243,3 +243,12 @@ def test_bad_arguments_are_named(results):
     ]:
         with pytest.raises(ValueError, match=message):
             draw(name, subject, **options)
+
+
+def test_labels_in_another_order_are_refused_and_hidden_units_are_counted():
+    y = pd.Series([1.0, 2.0, np.nan, 4.0], [3, 1, 0, 2])
+    fit = eb.fit(eb.Normal(y, se=1.0, where=y.notna()), eb.NormalPrior(mean=0.0, variance=1.0))
+    with pytest.raises(ValueError, match="`labels` has the labels of `y` in another order"):
+        eb.plot.forest(fit, labels=y.sort_index().astype(str))
+    assert "Not drawn: 1 unit" in eb.plot.funnel(fit).get_title("left")
+    assert "4 units, 1 unobserved" in str(fit)
