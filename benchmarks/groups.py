@@ -66,7 +66,7 @@ def speed():
         "polars strings": lambda group: pl.Series(names[group].tolist()),
         "a list of strings": lambda group: names[group].tolist(),
     }
-    tables = {"sorted": df, "shuffled": df.sample(frac=1, random_state=0)}
+    tables = {"sorted": df, "shuffled": df.sample(frac=1, random_state=0, ignore_index=True)}
     batch = []
     for kind, convert in kinds.items():
         for order, table in tables.items():
