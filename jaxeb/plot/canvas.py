@@ -86,7 +86,8 @@ def one_dataset(fit: Fit) -> Fit:
             f"`fit` is a batch of shape {batch}, and a plot shows one dataset. Pick one with "
             f"`jax.tree.map(lambda x: x[{', '.join('0' * len(batch))}], fit)`."
         )
-    fit = gathered(fit)
+    labels, fit = fit.data._labels, gathered(fit)
+    fit = fit._replace(_units=fit._units._replace(data=fit.data._replace(_labels=labels)))
     if int(fit.status) == Status.INVALID_INPUT:
         raise ValueError(
             "`fit` has status INVALID_INPUT, so its results are NaN. Call `eb.fit` outside any "
