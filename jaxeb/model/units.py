@@ -94,7 +94,7 @@ class Units(Pytree, stored_as="units"):
         """What the values must satisfy."""
         ignored, checks = ~self.data.observed, self.data.checks()
         beside = lambda x: ignored.reshape(ignored.shape + (1,) * (x.ndim - ignored.ndim))
-        message = "it must be finite. Leave the unit out with `where=` when you build the data."
+        message = "it must be finite. Leave the unit out with the data's `where=`."
         for name, x in self.predictors.items():
             checks.append(Check(name, beside(x) | jnp.isfinite(x), message, x))
         if (logs := self.scale_offset) is not None:

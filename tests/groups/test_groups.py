@@ -14,6 +14,7 @@ from scipy import stats
 import jaxeb as eb
 from jaxeb.core.labels import Index, group_rows
 from jaxeb.groups import layout
+from jaxeb.runtime.arrays import pick
 
 KEY = jax.random.key(0)
 # Tables with up to 8 groups of up to 32 rows share one compiled shape.
@@ -71,9 +72,9 @@ def test_every_member_is_that_of_the_group_alone(masked):
         (fit.false_sign_rate, np.minimum(theta.cdf(0), theta.sf(0))),
         (list(fit.table(0.8).values()), [a["y"], alone.mean, alone.sd, *theta.interval(0.8)]),
     ]:
-        close(layout.pick(found, rows), expected)
+        close(pick(found, rows), expected)
     per_group = lambda fit: (fit.status, fit.prior, fit.log_marginal, fit.hyperparameters(0.9))
-    close(layout.pick(per_group(fit), 0), per_group(alone))
+    close(pick(per_group(fit), 0), per_group(alone))
     assert isinstance(fit["a"], eb.Fit)
     close(fit["a"], alone)
 
@@ -103,7 +104,7 @@ def test_predict(masked):
     rows, predicted = new["label"] == "a", predict(fit, new, new["label"])
     expected = predict(alone, new[rows])
     close((predicted.mean[rows], predicted.sd[rows]), (expected.mean, expected.sd))
-    close(layout.pick(predicted.hyperparameters(), 0), alone.hyperparameters())
+    close(pick(predicted.hyperparameters(), 0), alone.hyperparameters())
     assert list(predicted) == ["a", "b", "d", "e"]
     close(predict(predicted, new, new["label"]).mean, predicted.mean)
     close(predict(fit, fitted, fitted["label"]).sd, fit.sd[df["label"] != "a"])
