@@ -43,9 +43,12 @@ def spread_misfit(z: Floats, used_up: float) -> Misfit | None:
     return Misfit.WIDE if above < LEVEL / 2 else Misfit.NARROW if 1 - above < LEVEL / 2 else None
 
 
-def shape_misfit(z: Floats, used_up: float) -> Misfit | None:
-    """Whether they are not normal, whatever their mean and variance."""
-    n = effective_size(z, used_up)
+def shape_misfit(z: Floats, used_up: float, most: float = np.inf) -> Misfit | None:
+    """Whether they are not normal, whatever their mean and variance.
+
+    They count as at `most` that many values, so that slighter departures pass.
+    """
+    n = min(effective_size(z, used_up), most)
     if n < FEWEST or not 0 < z.std() < np.inf:
         return None
     z = np.sort((z - z.mean()) / z.std())

@@ -18,6 +18,8 @@ from jaxeb.diagnostics.residuals import Residuals, one_per_unit
 from jaxeb.fitting.state import FitState
 from jaxeb.model.terms import COEFFICIENTS
 
+_UNITS_ON_GRID = 5000  # more would detect the small error that is left between a grid's points
+
 
 class Verdict(NamedTuple):
     """What the residuals' tests found.
@@ -94,6 +96,8 @@ def verdict_on(fit: FitState, residuals: Residuals) -> Verdict | None:
         # No prior makes the data closer together than their own noise.
         cramped = int(fit.status) == Status.BOUNDARY and z.std() < 0.9
         shape = None if cramped else shape_misfit(z, residuals.used_up)
+        if shape is Misfit.LUMPY and _grid_is_to_blame(fit, residuals):
+            shape = None
         centre, spread = centre_misfit(z), spread_misfit(z, residuals.used_up)
     estimated, names = _fields(fit)
     blame = {fit.prior.centre_name: centre, fit.prior.spread_name: spread}
@@ -106,6 +110,15 @@ def verdict_on(fit: FitState, residuals: Residuals) -> Verdict | None:
     only_tails = shape is Misfit.HEAVY and not fit._learned.requested.learns_tails
     instead = fit.data.heavy_tailed_prior if only_tails else "NonparametricPrior"
     return Verdict(shape, shape and instead, given)
+
+
+def _grid_is_to_blame(fit: FitState, residuals: Residuals) -> bool:
+    """Whether short tails may only show the gaps in a grid, which cost the estimates nothing."""
+    estimated = _fields(fit)[0]
+    if "weights" not in estimated or (between := fit.prior.off_grid()) is None:
+        return False
+    others = Residuals.of(fit._units.without_rounding(), between, estimated)
+    return any(not shape_misfit(x.z, x.used_up, _UNITS_ON_GRID) for x in (residuals, others))
 
 
 def _fields(fit: FitState) -> tuple[list[str], list[str]]:

@@ -237,6 +237,10 @@ class Prior(Pytree):
         """Whether it takes on whatever shape the data show."""
         return False
 
+    def off_grid(self) -> Self | None:
+        """If its learned weights lie on a grid: the prior between the points that they suggest."""
+        return None
+
     @staticmethod
     def simple_hyperprior(spread: Array) -> Array:
         """The default log density of the spread, where there is no closed form."""

@@ -98,6 +98,18 @@ def test_what_no_prior_could_mend_is_not_blamed_on_this_one():
         )
 
 
+def test_a_scale_mixture_is_not_blamed_for_the_gaps_in_its_grid():
+    rng, k = np.random.default_rng(0), 30_000
+    fits = [
+        eb.fit(eb.Normal(rng.normal(0, sd, k), se=1.0), eb.ScaleMixturePrior())
+        for sd in (3.5, 4, 4.5, 9, 10, 11)
+    ]
+    assert sum(shape_misfit(residuals_of(fit).z, 1) is Misfit.LUMPY for fit in fits) >= 3
+    assert not any(map(note, fits))
+    peaks = eb.Normal(rng.normal(rng.choice([-1.0, 1.0], k)), se=1.0)
+    assert "several modes" in note(eb.fit(peaks, eb.ScaleMixturePrior()))
+
+
 def test_a_batch_checks_its_first_dataset():
     fits = [regression(TRUTHS[name]) for name in ("sparse", "normal")]
     batch = jax.tree.map(lambda *leaves: np.stack(leaves), *fits)

@@ -5,6 +5,7 @@ from typing import Any, ClassVar, NamedTuple, Self, Unpack
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxeb.core.arrays import ArrayLike
@@ -87,6 +88,12 @@ class ScaleMixturePrior(FreeWeights, stored_as="ScaleMixturePrior"):
     def typical_sd(self) -> Array:
         return jnp.max(self.given["scales"])
 
+    def off_grid(self) -> Self:
+        """A normal whose sd lies between two scales is fitted as both, with too heavy tails."""
+        scales, weights = np.asarray(self.scales), np.asarray(self.weights, float)
+        merged = _merged_in_pairs(scales.astype(float) ** 2, weights)
+        return self._replace(scales=np.sqrt(merged).astype(scales.dtype))
+
     def find_peak(self, objective: MixtureObjective, optimizer: Any) -> Peak:
         if self.mean is None:
             return _mean_and_weights(self, objective)
@@ -128,6 +135,16 @@ register(StudentT, ScaleMixturePrior, MixtureLearner())
 
 def _is_narrow(gaps: Array, variances: Array, noise: Array) -> Array:
     return variances <= noise / 4
+
+
+def _merged_in_pairs(variances: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Neighbours take their average variance, the heaviest pairs first."""
+    merged, order = variances.copy(), np.argsort(variances)
+    pairs, taken = np.column_stack([order[:-1], order[1:]]), np.zeros(len(order), bool)
+    for pair in pairs[np.argsort(-weights[pairs].sum(axis=1))]:
+        if weights[pair].any() and not taken[pair].any():
+            merged[pair], taken[pair] = np.average(variances[pair], weights=weights[pair]), True
+    return merged
 
 
 class _Place(NamedTuple):
