@@ -46,6 +46,16 @@ def test_the_default_is_near_the_oracle_and_honest(name):
     assert abs(np.mean(fit.prior.trend_coef != 0) - (name == "trend")) < 0.15
 
 
+def test_a_trend_too_weak_to_fit_still_widens_the_noisy_units_intervals():
+    rng, shape = np.random.default_rng(0), (2000, 20)
+    se = np.exp(np.sort(rng.uniform(-0.8, 0.8, shape)))
+    theta = rng.normal(0, se**1.5)
+    fit = eb.fit(eb.Normal(rng.normal(theta, se), se=se))
+    lower, upper = fit.interval()
+    assert np.mean(fit.prior.scale_trend_coef == 0) > 0.8
+    assert np.mean(((lower <= theta) & (theta <= upper))[:, 15:]) > 0.9
+
+
 def test_an_se_that_was_computed_from_the_estimate_is_no_trend():
     rng = np.random.default_rng(0)
     n, theta = np.ceil(150 * np.exp(LOG_SE / 2)), 0.1 * np.exp(0.25 * Z)

@@ -26,6 +26,7 @@ from jaxeb.runtime.loops import batch_max, select, zeros_like_result
 _MOST_ROUNDS = 12
 _CLOSE = 0.02  # the squared length, in standard errors, of a step that is not worth taking
 _EVIDENCE = 7.5  # the chi-square on 2 degrees of freedom at which a trend is believed
+_SUSPICION = 2.4  # how far below that a trend is as likely as not
 
 
 def unit_scores(posteriors: MixturePosteriors) -> tuple[Array, Array, Array, Array]:
@@ -153,7 +154,7 @@ def learn_terms(
         in_user_units = jnp.where(for_scale, 1, unit) * columns.is_slope
         root *= in_user_units
         # A trend that is left out for want of evidence may still be as large as it seemed.
-        chance = jnp.where(evidence < 0, jax.nn.sigmoid(evidence / 2), 0)
+        chance = jnp.where(evidence < 0, jax.nn.sigmoid((evidence + _SUSPICION) / 2), 0)
         ignored = safe_sqrt(chance) * matmul(root.T, jnp.where(free, 0, whitened))
         whitened = jnp.where(free, whitened, 0)
         step = matmul(root.T, whitened)
