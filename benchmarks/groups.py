@@ -10,7 +10,7 @@ import polars as pl
 from harness import header, measure, row
 
 import jaxeb as eb
-from jaxeb.core.labels import group_rows
+from jaxeb.core.grouping import group_rows
 from jaxeb.groups.layout import plan
 
 ROWS, GROUPS, PEER_GROUPS = 10**6, 30_000, 300

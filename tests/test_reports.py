@@ -6,6 +6,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import pandas as pd
+import polars as pl
 import pytest
 from numpy.testing import assert_allclose
 
@@ -65,3 +66,17 @@ def test_choices_in_a_long_table_stay_within_each_group(grouped):
         eb.contrast(grouped, KEY, against=0)
     lower, upper = eb.robust_interval(grouped)
     assert_allclose(upper - lower, 2 * 1.96 * 0.05, rtol=2e-3)
+
+
+@pytest.mark.parametrize("library", [pd, pl])
+def test_cluster_variances_take_their_columns_names(library, tmp_path):
+    rows = np.arange(48)
+    table = library.DataFrame({"district": rows // 12, "school": rows // 4})
+    data = eb.Normal(np.random.default_rng(0).normal(rows // 12), se=1.0)
+    fit = eb.fit(data, eb.NormalPrior(), clusters=table, method="reml")
+    eb.save(tmp_path / "fit", fit)
+    for found in (fit, eb.load(tmp_path / "fit")):
+        names = list(found.summary()["name"][-2:])
+        assert names == ["cluster_variance_district", "cluster_variance_school"]
+    unnamed = eb.fit(data, eb.NormalPrior(), clusters=[table["district"], rows // 4], method="reml")
+    assert list(unnamed.summary()["name"][-2:]) == ["cluster_variance_0", "cluster_variance_1"]

@@ -17,7 +17,7 @@ from jax import Array
 from jaxeb.model.units import Units
 from jaxeb.observations.base import Observation
 from jaxeb.runtime import programs
-from jaxeb.runtime.arrays import LONGEST_SHARED, padded_on_host, pick
+from jaxeb.runtime.arrays import padded_on_host, pick
 from jaxeb.runtime.promotion import promoting
 from jaxeb.runtime.threads import in_order
 
@@ -191,19 +191,13 @@ def chosen(units: Units, places: np.ndarray | slice) -> Units:
     return some._replace(data=some.data.masked_beyond(some.data.shape[0]))
 
 
-def filled_up(units: Units, length: int) -> Units:
-    """Units on the host, followed by unobserved ones."""
-    padded = padded_on_host(units, length)
-    return padded._replace(data=padded.data.masked_beyond(units.data.shape[0]))
-
-
 def in_chunks(job: Callable[[Units, int, int], Any], units: Units) -> Iterator[Any]:
     """`job(chunk, start, repeats)` for chunks of one size, so that all lengths share its code.
 
     The last chunk begins with `repeats` units of the one before.
     """
     length = units.data.shape[0]
-    size = _CHUNK if length > 2 * _CHUNK else LONGEST_SHARED // 2
+    size = _CHUNK if length > 2 * _CHUNK else min(_CHUNK // 4, length)
 
     def run(place: int) -> Any:
         start = min(place, length - size)

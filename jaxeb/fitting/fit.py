@@ -12,7 +12,7 @@ from jaxeb.core.checks import first_index, require
 from jaxeb.core.functions import Function
 from jaxeb.core.status import Status
 from jaxeb.families.mixture.adaptive import AdaptivePrior
-from jaxeb.fitting.learning import fit_one
+from jaxeb.fitting.learning import fit_all
 from jaxeb.fitting.long import each_dataset, fit_long, is_long
 from jaxeb.fitting.result import Fit
 from jaxeb.model.checks import batched_checks
@@ -22,8 +22,7 @@ from jaxeb.model.prior import Prior
 from jaxeb.model.terms import COEFFICIENTS
 from jaxeb.model.units import Units
 from jaxeb.observations.base import Observation
-from jaxeb.runtime.arrays import cut_on_host, is_traced
-from jaxeb.runtime.batching import over_datasets
+from jaxeb.runtime.arrays import is_traced
 from jaxeb.runtime.sharding import gathered
 
 CONVERGENCE_ADVICE = (
@@ -133,20 +132,12 @@ def fit_quietly(
 
     `lone` flags the datasets that are one unit and padding. Nothing is estimated from those.
     """
-
-    def fit_all(units: Units, prior: Prior, lone: Any) -> Any:
-        padded = None if is_traced(prior, hyperprior) else units.padded_to_share()
-        own, batch = (padded or units, prior, lone), units.data.shape[:-1]
-        mean, sd, *rest = over_datasets(
-            fit_one, batch, *own, shared=(hyperprior,), fixed=(method, optimizer)
-        )
-        return *(cut_on_host((mean, sd), *units.data.shape) if padded else (mean, sd)), *rest
-
-    run = fit_all
-    if is_long(units, prior, hyperprior):
-        run = partial(each_dataset, partial(fit_long, fit_all, hyperprior, (method, optimizer)))
-    mean, sd, status, filled, learned = run(
-        units, prior, lone if prior.estimates_anything(units) else None
+    options: dict[str, Any] = {"hyperprior": hyperprior, "method": method, "optimizer": optimizer}
+    own = units, prior, lone if prior.estimates_anything(units) else None
+    mean, sd, status, filled, learned = (
+        each_dataset(partial(fit_long, **options), *own)
+        if is_long(units, prior, hyperprior)
+        else fit_all(*own, **options)
     )
     filled = filled._replace(_columns=units.columns or prior._columns)
     return Fit(mean, sd, status, filled, method, learned, units)

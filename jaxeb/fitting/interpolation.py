@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxeb.fitting.cells import Cells, Window, chosen, filled_up, in_chunks
+from jaxeb.fitting.cells import Cells, Window, chosen, in_chunks
 from jaxeb.model.units import Units
 from jaxeb.runtime import programs
 from jaxeb.runtime.arrays import aligned_empty
@@ -82,7 +82,7 @@ def _in_blocks(exact: Exact, units: Units, others: int = 0) -> np.ndarray:
     """Blocks have one of two sizes, the larger if these units or the `others` are many."""
     (length,) = units.data.shape
     size = 2048 if max(length, others) > 1024 else 256
-    run = lambda start: np.stack(exact(filled_up(chosen(units, slice(start, start + size)), size)))
+    run = lambda start: np.stack(exact(chosen(units, slice(start, start + size)).filled_up(size)))
     return np.concatenate(list(in_order(run, range(0, length, size))), axis=1)[:, :length]
 
 

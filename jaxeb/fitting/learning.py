@@ -1,4 +1,4 @@
-"""Fitting one dataset: the part that is compiled."""
+"""Fitting every unit of each dataset: the part that is compiled."""
 
 import sys
 from typing import Any
@@ -17,6 +17,20 @@ from jaxeb.model.hyperpriors import Hyperprior
 from jaxeb.model.learner import FittedPrior, Options, learner_for
 from jaxeb.model.prior import Prior
 from jaxeb.model.units import Units
+from jaxeb.runtime.arrays import cut_on_host, is_traced
+from jaxeb.runtime.batching import over_datasets
+
+
+def fit_all(
+    units: Units, prior: Prior, lone: Any, hyperprior: Any, method: str, optimizer: Any
+) -> Any:
+    """`fit_one` for each dataset of a batch. Single datasets of like sizes share its code."""
+    padded = None if is_traced(prior, hyperprior) else units.padded_to_share()
+    own, batch = (padded or units, prior, lone), units.data.shape[:-1]
+    mean, sd, *rest = over_datasets(
+        fit_one, batch, *own, shared=(hyperprior,), fixed=(method, optimizer)
+    )
+    return *(cut_on_host((mean, sd), *units.data.shape) if padded else (mean, sd)), *rest
 
 
 def fit_one(units: Units, *arguments: Any) -> tuple[Array, Array, Array, Prior, FittedPrior]:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,9 +10,9 @@ import numpy as np
 from jax import Array
 
 from jaxeb.core.status import Status
-from jaxeb.fitting.cells import Cells, filled_up
+from jaxeb.fitting.cells import Cells
 from jaxeb.fitting.interpolation import interpolated
-from jaxeb.fitting.learning import learn_one
+from jaxeb.fitting.learning import fit_all, learn_one
 from jaxeb.fitting.summaries import Dataset
 from jaxeb.model.learner import FittedPrior, learner_for
 from jaxeb.model.prior import Prior
@@ -48,34 +48,70 @@ def each_dataset(function: Callable[..., Any], units: Units, *others: Any) -> An
 
 
 def fit_long(
-    fit_all: Callable[..., Any], hyperprior: Any, fixed: Any, units: Units, prior: Prior, lone: Any
+    units: Units, prior: Prior, lone: Any, hyperprior: Any, method: str, optimizer: Any
 ) -> Any:
-    """What `fit_one` gives. If merging does not help, that comes from `fit_all`."""
+    """What `fit_one` gives, through cells if merging helps."""
     cells = Cells.of(units, for_trend=prior._trend is not None)
     few = cells.condensed()
     if not 1 < (count := few.data.shape[0]) <= units.data.shape[0] // 2:
-        return fit_all(units, prior, lone)
+        return fit_all(units, prior, lone, hyperprior, method, optimizer)
     step = max(1 << (count - 1).bit_length(), 512) // 4  # two lengths for each doubling
-    few = filled_up(few, count + -count % step)
-    status, filled, learned = programs.run(_learn, fixed, few, prior, hyperprior, busy=True)
+    few = few.filled_up(count + -count % step)
+    status, filled, learned = programs.run(
+        _learn, (method, optimizer), few, prior, hyperprior, busy=True
+    )
     if np.asarray(status) == Status.INVALID_INPUT:  # the units themselves have the last word
-        return fit_all(units, prior, lone)
+        return fit_all(units, prior, lone, hyperprior, method, optimizer)
     if learned.needs_all_units:
         status, filled, learned = programs.run(_finish, (), units, status, filled, learned)
-    return *read(cells, Dataset.mean_and_sd, learned, status), status, filled, learned
+    return *_read(cells, MOMENTS, learned, status), status, filled, learned
 
 
-def read_long(member: Any, shared: Any, units: Units, learned: FittedPrior, status: Array) -> Any:
-    """`read`, for a dataset whose cells are not at hand."""
-    # Limits bend sharply near a point mass, and cost much where a quadratic does not serve.
-    cells = Cells.of(units, 0.1) if member is Dataset.quantiles else Cells.of(units)
-    return read(cells, member, learned, status, *shared)
+class Reading(NamedTuple):
+    """Results that can be read from cells.
+
+    Attributes:
+        exact: From a `Dataset`, the scale on which errors are judged, and then the results.
+        width: That of a cell, in standard errors.
+    """
+
+    exact: Callable[..., list[Array]]
+    width: float = 0.25
 
 
-def read(cells: Cells, member: Any, learned: FittedPrior, status: Array, *shared: Any) -> Any:
-    """A `Dataset`'s `mean_and_sd`, `quantiles` or `log_tails_at_zero`, for all the units."""
+def _moments(dataset: Dataset) -> list[Array]:
+    mean, sd = dataset.mean_and_sd()
+    return [sd, mean, sd]
+
+
+def _quantiles(dataset: Dataset, tail: Array, sides: Array) -> list[Array]:
+    near = dataset.mean_and_sd()
+    return [near[1], *dataset.quantiles(near, tail, sides)]
+
+
+def _log_tails(dataset: Dataset) -> list[Array]:
+    logs = dataset.log_tails_at_zero()
+    return [jnp.full_like(logs[0], 0.25), *logs]
+
+
+MOMENTS = Reading(_moments)
+LOG_TAILS = Reading(_log_tails)
+# Limits bend sharply near a point mass, and cost much where a quadratic does not serve.
+QUANTILES = Reading(_quantiles, 0.1)
+
+
+def read_long(
+    reading: Reading, shared: Any, units: Units, learned: FittedPrior, status: Array
+) -> tuple[Array, ...]:
+    """The results for all of one dataset's units."""
+    return _read(Cells.of(units, reading.width), reading, learned, status, *shared)
+
+
+def _read(
+    cells: Cells, reading: Reading, learned: FittedPrior, status: Array, *shared: Any
+) -> tuple[Array, ...]:
     state = jax.device_put((learned, status, shared))
-    exact = lambda units: programs.run(_exact, (member,), units, *state, busy=True)
+    exact = lambda units: programs.run(_exact, (reading.exact,), units, *state, busy=True)
     return tuple(interpolated(cells, exact))
 
 
@@ -92,10 +128,5 @@ def _finish(units: Units, status: Array, filled: Prior, learned: FittedPrior) ->
 
 
 @promoting
-def _exact(member: Any, units: Units, learned: FittedPrior, status: Array, shared: Any) -> Any:
-    dataset = Dataset(units, learned, status != Status.INVALID_INPUT)
-    if member is Dataset.log_tails_at_zero:
-        logs = member(dataset)
-        return [jnp.full_like(logs[0], 0.25), *logs]
-    near = dataset.mean_and_sd()
-    return [near[1], *(near if member is Dataset.mean_and_sd else member(dataset, near, *shared))]
+def _exact(exact: Any, units: Units, learned: FittedPrior, status: Array, shared: Any) -> Any:
+    return exact(Dataset(units, learned, status != Status.INVALID_INPUT), *shared)

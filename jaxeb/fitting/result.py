@@ -1,7 +1,6 @@
 """The result of `fit`."""
 
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -10,26 +9,28 @@ import numpy as np
 from jax import Array
 
 from jaxeb.core.arrays import ArrayLike
-from jaxeb.core.checks import passes, probability, require, require_key, whole_number
+from jaxeb.core.checks import probability, require, require_key, whole_number
 from jaxeb.core.status import Status
-from jaxeb.fitting.long import each_dataset, is_long, read_long
+from jaxeb.fitting.long import (
+    LOG_TAILS,
+    QUANTILES,
+)
 from jaxeb.fitting.prediction import new_units
 from jaxeb.fitting.printing import describe
 from jaxeb.fitting.reports import Report, as_html, as_plain
-from jaxeb.fitting.state import FitState
+from jaxeb.fitting.routing import RoutedFit
 from jaxeb.fitting.summaries import Dataset
 from jaxeb.fitting.summary import ONE_SD, has_rows, summary_rows
 from jaxeb.model.clusters import cluster_table
-from jaxeb.model.learner import FittedPrior, Intervals
+from jaxeb.model.learner import Intervals
 from jaxeb.model.units import Units
 from jaxeb.observations.base import Observation
 from jaxeb.runtime import programs
-from jaxeb.runtime.arrays import cut_on_host, is_traced, padded_on_host, pick
-from jaxeb.runtime.batching import over_datasets
+from jaxeb.runtime.arrays import is_traced, pick
 from jaxeb.runtime.sharding import gathered
 
 
-class Fit(FitState, stored_as="Fit"):
+class Fit(RoutedFit, stored_as="Fit"):
     """The posterior of every unit, and what was learned about the prior. A pytree.
 
     Per-unit members have the shape of the data, `(..., k)`; per-dataset ones have the batch shape.
@@ -66,7 +67,7 @@ class Fit(FitState, stored_as="Fit"):
     @property
     def false_sign_rate(self) -> Array:
         """min(P(θ ≤ 0), P(θ ≥ 0)): the chance of being wrong about each unit's sign."""
-        if (logs := self._by_cells(Dataset.log_tails_at_zero)) is not None:
+        if (logs := self._by_cells(LOG_TAILS)) is not None:
             return programs.run(_smaller_chance, (), *logs)
         return self._per_unit(Dataset.false_sign_rate)
 
@@ -76,7 +77,7 @@ class Fit(FitState, stored_as="Fit"):
 
     def _with_limits(self, level: ArrayLike) -> tuple[Array, Array, Array]:
         tail = self._tail(level)
-        if limits := self._by_cells(Dataset.quantiles, tail, self._cast(np.array([-1, 1]))):
+        if limits := self._by_cells(QUANTILES, tail, self._cast(np.array([-1, 1]))):
             return self._each(Dataset.widened, limits, shared=(tail,))
         return self._per_unit(Dataset.with_limits, (self.mean, self.sd), shared=(tail,))
 
@@ -85,7 +86,7 @@ class Fit(FitState, stored_as="Fit"):
         q = probability("q", q, ends=True)
         upper = q > 0.5
         shared = (self._cast(upper + (1 - 2 * upper) * q), self._cast(2 * upper - 1)[None])
-        found = self._by_cells(Dataset.quantiles, *shared)
+        found = self._by_cells(QUANTILES, *shared)
         return (found or self._per_unit(Dataset.quantiles, (self.mean, self.sd), shared=shared))[0]
 
     def cdf(self, x: ArrayLike) -> Array:
@@ -117,7 +118,7 @@ class Fit(FitState, stored_as="Fit"):
     def summary(self, level: ArrayLike = 0.95) -> dict[str, np.ndarray]:
         """Columns `name`, `estimate`, `sd`, `lower` and `upper`, with a row per estimated number.
 
-        Coefficients have the names of their columns, if those came in a data frame. `sd` is half
+        Coefficients and levels of clusters have the names of their columns, if any. `sd` is half
         the width of the 68% interval, which exists even where a variance's own sd does not. A
         mixture's weights are left to `hyperparameters`. In a batch, rows are the last axis.
         """
@@ -144,15 +145,8 @@ class Fit(FitState, stored_as="Fit"):
             raise ValueError(
                 f"`depth` is {depth}, but the last level is {units.clusters.levels - 1}."
             )
-        state = (None, self._learned, self.status)
-        found = over_datasets(
-            _member,
-            self.status.shape,
-            state,
-            (),
-            shared=((self._tail(level),),),
-            fixed=(Dataset.cluster_effects, False, depth),
-        )
+        tail = self._tail(level)
+        found = self._each_with(None, Dataset.cluster_effects, (), (tail,), (False, depth))
         return cluster_table(
             *map(np.asarray, gathered(found)), labels=(units.cluster_labels or {depth: None})[depth]
         )
@@ -199,21 +193,6 @@ class Fit(FitState, stored_as="Fit"):
         ):
             require(Units.checks, units)
         return result
-
-    def _for_units(self, units: Units) -> "Fit":
-        result = self._replace(_units=units, _training=self._training or self._units)
-        if is_long(units, self.prior, self._learned):
-            result = result._replace(
-                status=over_datasets(_checked, self.status.shape, units, self.status)
-            )
-            mean, sd = result._by_cells(Dataset.mean_and_sd)
-            return result._replace(mean=mean, sd=sd)
-        padded = None if is_traced(self._learned) else units.padded_to_share(result._least_length)
-        *moments, status = over_datasets(
-            _predict, self.status.shape, padded or units, self._learned, self.status
-        )
-        mean, sd = cut_on_host(moments, units.data.shape[0]) if padded else moments
-        return result._replace(mean=mean, sd=sd, status=status)
 
     def table(self, level: ArrayLike = 0.95) -> dict[str, np.ndarray]:
         """NumPy columns `raw`, `estimate`, `sd`, `lower` and `upper`, for `df.assign(**table)`.
@@ -263,59 +242,6 @@ class Fit(FitState, stored_as="Fit"):
         prior = prior._replace(_columns=self.prior._columns)
         return Fit(mean, sd, self.status, prior, self.method, learned, units)
 
-    def _each(
-        self, member: Callable[..., Any], *own: Any, shared: Any = (), fixed: Any = ()
-    ) -> Any:
-        """`member(dataset, *own, *shared, *fixed)` for each dataset. `fixed` is static."""
-        self._units.require_data("That result")
-        state = (self._units, self._learned, self.status)
-        return over_datasets(
-            _member,
-            self.status.shape,
-            state,
-            own,
-            shared=(shared,),
-            fixed=(member, self._surely_pooled, *fixed),
-        )
-
-    @property
-    def _surely_pooled(self) -> bool:
-        """A batch is not asked, since in a simulation its answer would vary, and compile again."""
-        pooled = self._learned.pooled
-        return not self.status.shape and not is_traced(pooled) and bool(np.asarray(pooled))
-
-    def _by_cells(self, member: Callable[..., Any], *shared: Any) -> Any:
-        """For a long dataset, a member as `read_long` gives it. For any other, None."""
-        if not is_long(self._units, self.prior, self._learned, shared):
-            return None
-        read = partial(read_long, member, shared)
-        return each_dataset(read, self._units, self._learned, self.status)
-
-    @property
-    def _least_length(self) -> int:
-        """A few new units are padded as a small fit's own were, so that they share its code."""
-        length = self._training.data.shape[-1] if self._training else 0
-        return length if length <= 1280 else 0
-
-    def _padded(self, *others: Any) -> "Fit | None":
-        units = (
-            None
-            if is_traced(self._learned, others)
-            else self._units.padded_to_share(self._least_length)
-        )
-        return None if units is None else self._replace(_units=units)
-
-    def _whole(self, member: Callable[..., Any], **options: Any) -> Any:
-        """`_each`, for a member that describes a whole dataset. Sizes share its code."""
-        return (self._padded(options) or self)._each(member, **options)
-
-    def _per_unit(self, member: Callable[..., Any], *own: Any, **options: Any) -> Any:
-        """Likewise, for one whose `own` arguments and results have a value for each unit."""
-        if (padded := self._padded(own, options)) is None:
-            return self._each(member, *own, **options)
-        own = padded_on_host(own, padded.data.shape[0])
-        return cut_on_host(padded._each(member, *own, **options), self.data.shape[0])
-
     def _cast(self, x: Any) -> Any:
         return x.astype(self.data.dtype)
 
@@ -334,27 +260,5 @@ def by_coordinate(table: dict[str, np.ndarray], data: Observation) -> dict[str, 
     return {f"{column}_{name}": table[column][..., j] for j, name in names for column in table}
 
 
-def _member(
-    state: tuple[Units, FittedPrior, Array],
-    own: Any,
-    shared: Any,
-    member: Callable[..., Any],
-    surely_pooled: bool,
-    *fixed: Any,
-) -> Any:
-    units, learned, status = state
-    dataset = Dataset(units, learned, status != Status.INVALID_INPUT, surely_pooled)
-    return member(dataset, *own, *shared, *fixed)
-
-
 def _smaller_chance(first: Array, second: Array) -> Array:
     return jnp.exp(jnp.minimum(jnp.minimum(first, second), 0))
-
-
-def _checked(units: Units, status: Array) -> Array:
-    return jnp.where(passes(units.checks()), status, Status.INVALID_INPUT)
-
-
-def _predict(units: Units, learned: FittedPrior, status: Array) -> tuple[Array, Array, Array]:
-    status = _checked(units, status)
-    return *Dataset(units, learned, status != Status.INVALID_INPUT).mean_and_sd(), status

@@ -16,7 +16,8 @@ ONE_SD = 0.6826894921370859
 
 def entry_names(field: str, shape: tuple[int, ...], units: Units) -> Iterator[tuple[str, Any]]:
     """A name for each entry of a field with this shape, and the entry's index."""
-    names = {"coef": units.names, "scale_coef": units.scale_names}.get(field, units.data._columns)
+    named = {"coef": units.names, "scale_coef": units.scale_names}
+    names = (named | {"cluster_variance": units.level_names}).get(field, units.data._columns)
     for index in np.ndindex(shape):
         parts = [names[i] if names else str(i) for i in index]
         yield parts[0] if names and field == "coef" else "_".join((field, *parts)), index

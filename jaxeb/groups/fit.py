@@ -9,7 +9,7 @@ import numpy as np
 import optax
 
 from jaxeb.core.arrays import ArrayLike
-from jaxeb.core.labels import group_rows
+from jaxeb.core.grouping import group_rows
 from jaxeb.core.status import Status
 from jaxeb.fitting.fit import fit_quietly, model_for, resolve_options
 from jaxeb.fitting.long import is_long

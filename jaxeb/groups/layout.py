@@ -12,7 +12,7 @@ import jax
 import numpy as np
 from tqdm import tqdm
 
-from jaxeb.core.labels import Grouping
+from jaxeb.core.grouping import Grouping
 from jaxeb.model.units import Units
 from jaxeb.runtime.arrays import aligned_empty
 

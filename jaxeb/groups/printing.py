@@ -4,7 +4,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxeb.core.labels import Grouping, as_list, shown
+from jaxeb.core.grouping import Grouping
+from jaxeb.core.labels import as_list, shown
 from jaxeb.core.status import Status
 from jaxeb.fitting.printing import (
     QUANTILES,

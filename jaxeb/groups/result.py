@@ -12,7 +12,8 @@ from jax import Array
 
 from jaxeb.core.arrays import ArrayLike, as_float, broadcast
 from jaxeb.core.checks import require, require_key, whole_number
-from jaxeb.core.labels import Grouping, Index, as_list, group_rows, quoted
+from jaxeb.core.grouping import Grouping, group_rows
+from jaxeb.core.labels import Index, as_list, quoted
 from jaxeb.fitting.prediction import new_units
 from jaxeb.fitting.reports import as_html, as_plain
 from jaxeb.fitting.result import Fit, by_coordinate

@@ -10,7 +10,8 @@ from jax import Array
 
 from jaxeb.core.arrays import broadcast
 from jaxeb.core.checks import Check
-from jaxeb.core.labels import Index, as_list, group_rows
+from jaxeb.core.grouping import group_rows
+from jaxeb.core.labels import Index, as_list
 from jaxeb.core.pytree import Pytree, static
 from jaxeb.numerics.weighting import Weighting
 from jaxeb.observations.base import Observation
@@ -128,6 +129,13 @@ def columns_of(clusters: Any) -> list[Any]:
     if listed and (not clusters or isinstance(clusters[0], list) or _has_axes(clusters[0])):
         return list(clusters)
     return [clusters]
+
+
+def level_names(clusters: Any) -> tuple[str, ...] | None:
+    """The names of those columns, if each has its own."""
+    names = [getattr(column, "name", None) for column in columns_of(clusters)]
+    words = tuple(dict.fromkeys(name for name in names if isinstance(name, str) and name))
+    return words if len(words) == len(names) else None
 
 
 def _has_axes(value: Any) -> bool:

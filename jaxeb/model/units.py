@@ -10,10 +10,17 @@ from jaxeb.core.arrays import ArrayLike, as_float, broadcast, shape_of
 from jaxeb.core.checks import Check
 from jaxeb.core.frames import column_names
 from jaxeb.core.pytree import Pytree, static
-from jaxeb.model.clusters import ClusterLabels, Clusters
+from jaxeb.model.clusters import ClusterLabels, Clusters, level_names
 from jaxeb.numerics.weighting import Weighting
 from jaxeb.observations.base import Observation
-from jaxeb.runtime.arrays import lengthened, padded_on_host, pick, rearranged, shared_length
+from jaxeb.runtime.arrays import (
+    length_to_share,
+    lengthened,
+    padded_on_host,
+    pick,
+    rearranged,
+    shared_length,
+)
 from jaxeb.runtime.threads import even_length
 
 MAX_COVARIATES = 500
@@ -22,7 +29,7 @@ MAX_SCALE_COVARIATES = 32
 PREDICTORS = ("covariates", "offset", "scale_covariates", "scale_offset")
 """The arguments that move or stretch each unit's prior."""
 
-NAMES = ("names", "scale_names", "cluster_labels")
+NAMES = ("names", "scale_names", "cluster_labels", "level_names")
 """What `Units` holds outside its pytree."""
 
 
@@ -52,6 +59,7 @@ class Units(Pytree, stored_as="units"):
     names: ClassVar[tuple[str, ...] | None] = None
     scale_names: ClassVar[tuple[str, ...] | None] = None
     cluster_labels: ClassVar[ClusterLabels | None] = None
+    level_names: ClassVar[tuple[str, ...] | None] = None
 
     @classmethod
     def of(cls, data: Observation, known: ClusterLabels | None = None, **arguments: Any) -> Self:
@@ -70,6 +78,7 @@ class Units(Pytree, stored_as="units"):
         }
         if clusters is not None:
             fields["clusters"], fields["cluster_labels"] = Clusters.of(clusters, data, known)
+            fields["level_names"] = level_names(clusters)
         for name, table in (("names", "covariates"), ("scale_names", "scale_covariates")):
             if names := column_names(given.get(table)):
                 fields[name] = names
@@ -157,12 +166,16 @@ class Units(Pytree, stored_as="units"):
         mask = jnp.where(jnp.arange(even) < length, mask, 0).astype(self.data.dtype)
         return padded._replace(data=padded.data._replace(_mask=mask))
 
+    def filled_up(self, length: int) -> Self:
+        """One dataset on the host, followed by unobserved units up to this length."""
+        padded = padded_on_host(self, length)
+        return padded._replace(data=padded.data.masked_beyond(self.data.shape[0]))
+
     def padded_to_share(self, least: int = 0) -> Self | None:
         """In a direct call on one dataset, a copy whose length others share. Otherwise None."""
-        if (data := self.data.padded_to_share(least, others=self)) is None:
+        if not (length := length_to_share(self.data.shape, least, self)):
             return None
-        (length,) = data.shape
-        padded = padded_on_host(self._replace(data=None), length)._replace(data=data)
+        padded = self.filled_up(length)
         if (clusters := padded.clusters) is None:
             return padded
         capacity = min(shared_length(clusters.capacity) or length, length)

@@ -19,7 +19,7 @@ from jaxeb.distributions.host import HostThreshold
 from jaxeb.distributions.links import LINKS, Link
 from jaxeb.distributions.normal import Gaussian
 from jaxeb.numerics.landmarks import contours, mode
-from jaxeb.runtime.arrays import Shape, is_plain, padded_on_host, shared_length
+from jaxeb.runtime.arrays import Shape, is_plain, length_to_share, padded_on_host
 from jaxeb.runtime.batching import over_datasets
 
 _NOT_DATA = ("_mask", "_present", "_labels", "_columns")
@@ -109,22 +109,11 @@ class Observation(Pytree):
             vars(self)["_labels"] = labels
         if is_plain(self):
             # Checking is quick, so one length serves for all small sizes.
-            padded = self.padded_to_share(least=4096 if not self.event_ndim else 0)
-            if np.all(np.asarray(over_datasets(_is_valid, self.shape[:-1], padded or self))):
+            length = length_to_share(self.shape, 0 if self.event_ndim else 4096)
+            padded = padded_on_host(self, length).masked_beyond(*self.shape) if length else self
+            if np.all(np.asarray(over_datasets(_is_valid, self.shape[:-1], padded))):
                 return
         require(type(self).checks, self)
-
-    def padded_to_share(self, least: int = 0, others: Any = None) -> Self | None:
-        """As `Units.padded_to_share`, if `others` are concrete too."""
-        *batch, count = self.shape
-        if (
-            batch
-            or not count
-            or not (length := shared_length(max(count, least)))
-            or not is_plain(self, others)
-        ):
-            return None
-        return padded_on_host(self, length).masked_beyond(count)
 
     def masked_beyond(self, count: int) -> Self:
         """One dataset on the host, with a mask that leaves out all but the first `count` units."""

@@ -37,7 +37,8 @@ def forest(
     The pooled interval is for the prior's centre, if all the units share one. The prediction
     interval is for a new unit's θ, at the average covariates and offset. An interval that runs off
     the axis, as an infinite one does, ends in an arrow. The shrunken numbers are written on the
-    right, and beyond them the raw ones in grey.
+    right, and beyond them the raw ones in grey. An unobserved unit is marked "no data": its
+    interval is a prediction from the others.
 
     Args:
         fit: The fit of one dataset.
@@ -103,6 +104,8 @@ def forest(
 
     ticks = np.arange(k) if few else np.linspace(0, k - 1, 12 * (texts is not None)).astype(int)
     tags = [str(i) if texts is None else texts[i] for i in order[ticks]]
+    unobserved = ~np.asarray(fit.data.observed)[order[ticks]]
+    tags = [tag + " (no data)" * bool(flag) for tag, flag in zip(tags, unobserved, strict=True)]
     ax.set_yticks([*ticks, *places], [*tags, *summaries], **AS_TYPED)
     ax.set_ylim(max([k - 1, *places]) + 0.7 * step, -0.7 * step)
     ax.tick_params(axis="y", length=0 if few else 2)

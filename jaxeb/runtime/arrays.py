@@ -13,7 +13,7 @@ from jax.core import Tracer
 
 Shape: TypeAlias = tuple[int, ...]
 
-LONGEST_SHARED = 2**16
+_LONGEST_SHARED = 2**16
 _ALIGNMENT = 64  # bytes
 _HOST_ELEMENTS = 2**18
 
@@ -68,11 +68,17 @@ def lengthened(array: Array, length: int) -> Array:
 
 def shared_length(length: int) -> int | None:
     """The length to which one dataset is padded, so that sizes share code. None if too long."""
-    if not 0 < length <= LONGEST_SHARED:
+    if not 0 < length <= _LONGEST_SHARED:
         return None
     if length <= 4096:
         return next(size for size in (64, 192, 512, 1280, 4096) if length <= size)
     return length + -length % 2 ** (length.bit_length() - 4)
+
+
+def length_to_share(shape: Shape, least: int, *trees: Any) -> int | None:
+    """That length, for `least` units or more. None unless it is a direct call on one dataset."""
+    length = shared_length(max(*shape, least)) if len(shape) == 1 and shape[0] else None
+    return length if length and is_plain(trees) else None
 
 
 def padded_on_host(tree: Any, length: int) -> Any:

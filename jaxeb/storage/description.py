@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxeb.core.labels import Grouping
+from jaxeb.core.grouping import Grouping
 from jaxeb.core.pytree import STORED, Pytree
 from jaxeb.groups.layout import Layout, Tile
 from jaxeb.groups.result import GroupedFit

@@ -95,6 +95,18 @@ def test_order_batches_and_predictions_agree():
     assert np.max(np.abs(few.mean - one.mean[:60]) / few.sd) < 0.005
 
 
+def test_a_gradient_matches_differences_of_merged_fits():
+    rng = np.random.default_rng(6)
+    se = rng.uniform(0.6, 1.6, K)
+    y = rng.normal(rng.laplace(size=K), se)
+
+    def spread(factor):
+        return eb.fit(eb.Normal(y, se=factor * se), eb.ScaleMixturePrior(mean=0.0)).mean.var()
+
+    slope = (spread(1.01) - spread(0.99)) / 0.02
+    np.testing.assert_allclose(jax.grad(spread)(1.0), slope, rtol=0.01)
+
+
 def test_a_bad_weight_is_named():
     weights = np.where(np.arange(K) == 777, -1, 1)
     with pytest.raises(ValueError, match=r"weights\[777\]"):

@@ -12,7 +12,8 @@ import pytest
 from scipy import stats
 
 import jaxeb as eb
-from jaxeb.core.labels import Index, group_rows
+from jaxeb.core.grouping import group_rows
+from jaxeb.core.labels import Index
 from jaxeb.groups import layout
 from jaxeb.runtime.arrays import pick
 

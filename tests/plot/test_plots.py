@@ -252,3 +252,9 @@ def test_labels_in_another_order_are_refused_and_hidden_units_are_counted():
         eb.plot.forest(fit, labels=y.sort_index().astype(str))
     assert "Not drawn: 1 unit" in eb.plot.funnel(fit).get_title("left")
     assert "4 units, 1 unobserved" in str(fit)
+    assert texts(eb.plot.forest(fit, labels=list("abcd")).get_yticklabels())[:4] == [
+        "a",
+        "b",
+        "c (no data)",
+        "d",
+    ]

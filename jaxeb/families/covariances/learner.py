@@ -10,6 +10,7 @@ from jaxeb.families.covariances.components import Conditionals, Evidence, gains
 from jaxeb.families.covariances.fitted import FittedCovariances
 from jaxeb.families.covariances.prior import CovarianceMixturePrior
 from jaxeb.families.mixture.components import combine
+from jaxeb.families.mixture.grids import ladder
 from jaxeb.model.learner import Learner, Options, register
 from jaxeb.model.prior import Prior
 from jaxeb.model.units import Units
@@ -49,11 +50,7 @@ class CovarianceLearner(Learner):
         directions, roots = _patterns(y, evidence, weighting, unit)
         noise = jnp.sqrt(diagonal(data.cov)).T / unit[:, None]
         reach = jnp.maximum(jnp.max(jnp.where(present.used, jnp.abs(y) - noise, 0)), 4)
-        steps = np.linspace(0, 1, _SCALES, dtype=y.dtype)
-        # A wild outlier spreads the last few scales, and leaves the others close together.
-        span = jnp.log(reach / 0.45)
-        even = jnp.minimum(span, 0.6 * (_SCALES - 1))
-        scales = 0.45 * jnp.exp(even * steps + (span - even) * steps**6)
+        scales = ladder(0.45, reach, _SCALES, 0.6)
         working = prior._replace(directions=directions, roots=roots, scales=scales)
 
         inputs = working.factors(), evidence, weighting

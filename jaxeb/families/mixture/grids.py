@@ -23,11 +23,14 @@ def scale_grid(pilot: PilotEstimates, centre: Array, size: int, most: float | No
     if most is not None:
         widest = jnp.minimum(widest / 3, most)
         finest = jnp.minimum(finest, widest / 4)
-    steps = jnp.linspace(0, 1, size - 1, dtype=finest.dtype)
-    # A wild outlier spreads the last few scales, and leaves the others close together.
-    span = jnp.log(widest / finest)
-    even = jnp.minimum(span, 0.5 * (size - 2))
-    return jnp.pad(finest * jnp.exp(even * steps + (span - even) * steps**6), (1, 0))
+    return jnp.pad(ladder(finest, widest, size - 1, 0.5), (1, 0))
+
+
+def ladder(finest: Array | float, widest: Array, size: int, longest_step: float) -> Array:
+    """A geometric series. If it must reach a wild outlier, only its last few steps are long."""
+    steps, span = jnp.linspace(0, 1, size, dtype=widest.dtype), jnp.log(widest / finest)
+    even = jnp.minimum(span, longest_step * (size - 1))
+    return finest * jnp.exp(even * steps + (span - even) * steps**6)
 
 
 def ordered(pilot: PilotEstimates) -> Array:

@@ -1,4 +1,4 @@
-"""One of the two processes that `test_devices.py` starts: the example, and then further checks."""
+"""One of the two processes that `test_sharding.py` starts: the example, and then further checks."""
 
 import runpy
 from functools import partial

@@ -1,4 +1,4 @@
-"""Run by `test_devices.py`, because the number of CPU devices is fixed when JAX starts."""
+"""Run by `test_sharding.py`, because the number of CPU devices is fixed when JAX starts."""
 
 import re
 from functools import partial
@@ -70,6 +70,13 @@ def one_dataset_exchanges_only_sums():
     assert communication == {"all-reduce"}
 
 
+def a_long_dataset_gives_what_merging_gives_on_one_device():
+    y = rng.normal(rng.laplace(size=80_000)).astype("float32")
+    fit = lambda y: eb.fit(eb.Normal(y, se=1.0), eb.ScaleMixturePrior(mean=0.0))
+    merged, sharded = fit(y), fit(split(y, AUTO, BOTH))
+    assert np.max(np.abs(np.asarray(sharded.mean) - merged.mean) / merged.sd) < 0.02
+
+
 def rules_take_any_split():
     for y in [split(Y, AUTO, "a", "b"), split(Y, EXPLICIT, BOTH)]:
         close(result := stein(y), stein(Y))
@@ -100,6 +107,7 @@ def a_mesh_changes_neither_a_simulation_nor_its_gradient():
 
 datasets_need_no_communication()
 one_dataset_exchanges_only_sums()
+a_long_dataset_gives_what_merging_gives_on_one_device()
 rules_take_any_split()
 a_mesh_changes_neither_a_simulation_nor_its_gradient()
 print("passed")
