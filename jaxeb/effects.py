@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxeb.core.arrays import ArrayLike, as_float, broadcast, float_type
+from jaxeb.core.arrays import ArrayLike, as_float, broadcast, float_type, lost_in_rounding
 from jaxeb.core.checks import Check, require
 from jaxeb.core.frames import aligned_labels
 from jaxeb.distributions.student import log_t_density
@@ -31,6 +31,7 @@ __all__ = [
 
 _ARMS = ("", "control_")
 _TABLE, _SUMMARY = ("events", "trials"), ("mean", "sd", "n")
+_SUBTRACTED = {arm + name for arm in _ARMS for name in (*_TABLE, "mean")}
 Columns = dict[str, Array]
 
 
@@ -135,6 +136,8 @@ def _columns(names: tuple[str, ...], values: tuple[Any, ...], where: Any) -> tup
     given["where"] = 1 if where is None else where
     labels = aligned_labels({}, **{name: (x, 0) for name, x in given.items()})
     arrays = {name: as_float(name, x, dtype) for name, x in given.items()}
+    for name in filter(_SUBTRACTED.__contains__, given):
+        arrays[f"{name}_lost"] = as_float(name, lost_in_rounding(name, given[name], dtype), dtype)
     shape = max((x.shape for x in arrays.values()), key=lambda shape: (len(shape), shape)) or (1,)
     return {name: broadcast(name, x, shape) for name, x in arrays.items()}, labels
 
@@ -182,18 +185,25 @@ def _is_size(name: str, x: Array) -> Check:
     return Check(name, (x >= 0) & (x < jnp.inf), "it must be finite and 0 or more.", x)
 
 
+def _less(columns: Columns, first: str, second: str) -> Array:
+    """One column less another, with the digits that each lost in becoming float32."""
+    lost = columns[f"{first}_lost"] - columns[f"{second}_lost"]
+    return columns[first] - columns[second] + lost
+
+
 def _table_checks(columns: Columns) -> list[Check]:
-    checks = [_is_size(name, x) for name, x in columns.items()]
+    checks = [_is_size(arm + name, columns[arm + name]) for arm in _ARMS for name in _TABLE]
     for arm in _ARMS:
         events, message = columns[f"{arm}events"], f"it is more than its `{arm}trials`."
-        checks.append(Check(f"{arm}events", events <= columns[f"{arm}trials"], message, events))
+        ok = _less(columns, f"{arm}trials", f"{arm}events") >= 0
+        checks.append(Check(f"{arm}events", ok, message, events))
     return checks
 
 
 def _cells(columns: Columns) -> tuple[tuple[Array, ...], Array]:
     """Each arm's events and non-events, corrected, and which studies say anything."""
     a, c = (columns[f"{arm}events"] for arm in _ARMS)
-    b, d = columns["trials"] - a, columns["control_trials"] - c
+    b, d = (_less(columns, f"{arm}trials", f"{arm}events") for arm in _ARMS)
     added = jnp.where((a == 0) | (b == 0) | (c == 0) | (d == 0), 0.5, 0)
     informative = (a + b > 0) & (c + d > 0) & (a + c > 0) & (b + d > 0)
     return tuple(cell + added for cell in (a, b, c, d)), informative
@@ -203,7 +213,7 @@ def _risk_ratio(columns: Columns) -> tuple[Array, Columns]:
     (a, b, c, d), where = _cells(columns)
     se = jnp.sqrt(b / a / (a + b) + d / c / (c + d))
     null_se = jnp.sqrt((b + d) / (a + c) * (1 / (a + b) + 1 / (c + d)))
-    return jnp.log(a / (a + b) * ((c + d) / c)), {"se": se, "_null_se": null_se, "where": where}
+    return jnp.log1p(d / c) - jnp.log1p(b / a), {"se": se, "_null_se": null_se, "where": where}
 
 
 def _odds_ratio(columns: Columns) -> tuple[Array, Columns]:
@@ -251,38 +261,42 @@ def _lift_checks(columns: Columns) -> list[Check]:
 
 
 def _arms(columns: Columns) -> tuple[list[Array], Array]:
-    """The means, sds and sizes, treated arm first, and harmless where there is no spread."""
+    """The means' difference, the control's mean, and both sds and sizes, treated arm first.
+
+    They are harmless where there is no spread.
+    """
     where = _has_spread(columns)
-    names = (arm + name for name in _SUMMARY for arm in _ARMS)
-    return [jnp.where(where, columns[name], 2) for name in names], where
+    rest = (columns[name] for name in ("control_mean", "sd", "control_sd", "n", "control_n"))
+    return [jnp.where(where, x, 2) for x in (_less(columns, "mean", "control_mean"), *rest)], where
 
 
 def _difference(columns: Columns) -> tuple[Array, Columns]:
-    (mean, base, sd, base_sd, n, base_n), where = _arms(columns)
+    (gap, _, sd, base_sd, n, base_n), where = _arms(columns)
     own, other = sd / jnp.sqrt(n), base_sd / jnp.sqrt(base_n)
     se = jnp.hypot(own, other)
     df = 1 / ((own / se) ** 4 / (n - 1) + (other / se) ** 4 / (base_n - 1))
-    return mean - base, {"se": se, "df": jnp.maximum(df, 1), "where": where}
+    return gap, {"se": se, "df": jnp.maximum(df, 1), "where": where}
 
 
 def _hedges(columns: Columns) -> tuple[Array, Columns]:
-    (mean, base, sd, base_sd, n, base_n), where = _arms(columns)
+    (gap, _, sd, base_sd, n, base_n), where = _arms(columns)
     df = n + base_n - 2
     pooled = jnp.hypot(sd * jnp.sqrt((n - 1) / df), base_sd * jnp.sqrt((base_n - 1) / df))
     # The correction's ratio of gamma functions is that in the t density's height.
     unbiased = jnp.exp(log_t_density(0 * df, df - 1) + HALF_LOG_TWO_PI) * jnp.sqrt(1 - 1 / df)
-    g = unbiased * (mean - base) / pooled
+    g = unbiased * gap / pooled
     null_se = jnp.sqrt(1 / n + 1 / base_n)
     se = jnp.sqrt(null_se**2 + g**2 / (2 * (n + base_n)))
     return g, {"se": se, "_null_se": null_se, "where": where}
 
 
 def _lift(columns: Columns) -> tuple[Array, Columns]:
-    (mean, base, sd, base_sd, n, base_n), where = _arms(columns)
+    (gap, base, sd, base_sd, n, base_n), where = _arms(columns)
+    mean = base + gap
     se = jnp.hypot(sd / jnp.sqrt(n), mean / base * base_sd / jnp.sqrt(base_n)) / base
     share = n / (n + base_n)
     pooled_sd = jnp.hypot(sd * jnp.sqrt(share), base_sd * jnp.sqrt(1 - share))
     null_se = (
         pooled_sd * jnp.sqrt(1 / n + 1 / base_n) / (share * jnp.abs(mean) + (1 - share) * base)
     )
-    return (mean - base) / base, {"se": se, "_null_se": null_se, "where": where}
+    return gap / base, {"se": se, "_null_se": null_se, "where": where}

@@ -77,3 +77,12 @@ def _likely_remedy(name: str, shape: Shape, target: Shape) -> str:
     if len(target) > 1 and target == (*shape, 1):
         return 'The data are a column. Flatten it: `y[..., 0]`, or `df["y"]` for `df[["y"]]`.'
     return "Give one value for all units, or one per unit along the last axis."
+
+
+def lost_in_rounding(name: str, value: Any, dtype: np.dtype) -> np.ndarray:
+    """What `as_float` takes from each value. It matters in a difference of two near ones."""
+    if isinstance(value, Array) or is_traced(value):
+        return np.zeros(())
+    exact = to_numpy(name, value).astype(float)
+    with np.errstate(all="ignore"):
+        return np.nan_to_num(exact - exact.astype(dtype), posinf=0, neginf=0)

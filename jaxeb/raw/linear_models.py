@@ -1,24 +1,29 @@
 """One least-squares fit for each row of a matrix, as in the first step of limma."""
 
+from collections.abc import Hashable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from jaxeb.core.arrays import ArrayLike, as_float, broadcast, float_type
 from jaxeb.core.checks import Check, passes, require
-from jaxeb.core.frames import aligned_labels, column_names
+from jaxeb.core.frames import aligned_labels
 from jaxeb.core.pytree import Pytree, static
-from jaxeb.numerics.linalg import inverse_cholesky, matmul, orthogonalise
+from jaxeb.numerics.linalg import matmul, orthogonalise, projections
+from jaxeb.numerics.special import safe_sqrt
+from jaxeb.observations.normal import float32_check
 from jaxeb.observations.sample_variance import SampleVariance
 from jaxeb.rules.moderated_t import ModeratedT, moderated_t
 from jaxeb.runtime import programs
 from jaxeb.runtime.arrays import is_traced
-from jaxeb.runtime.blocks import map_blocks
+from jaxeb.runtime.batching import over_datasets
 from jaxeb.runtime.promotion import promoting
 
 MAX_COLUMNS = 100
+_ROUNDING = 16  # in epsilons: what is left of a column that the others explain
 
 
 class LinearModels(Pytree):
@@ -32,9 +37,8 @@ class LinearModels(Pytree):
     coef: Array
     variances: SampleVariance
     _solution: Array
-    _root: Array  # F, where FᵀF is the covariance of a row's solution if its variance is 1
-    _loose: Array  # what its samples leave free of any combination, and then the whole
-    _names: tuple[str, ...] | None = static()
+    _factor: "_Factor"
+    _names: tuple[Hashable, ...] = static()
 
     def test(self, contrast: Any, *, covariates: ArrayLike | None = None) -> ModeratedT:
         """The moderated t test of one combination of each row's coefficients.
@@ -46,26 +50,39 @@ class LinearModels(Pytree):
                 dict or Series gives weights by name, as in `{"B": 1, "A": -1}`.
             covariates: As in `moderated_t`.
         """
-        size, dtype = self.coef.shape[-1], self.coef.dtype
-        if isinstance(contrast, str):
-            contrast = {contrast: 1}
-        if hasattr(contrast, "keys") and any(isinstance(name, str) for name in dict(contrast)):
-            named, names = dict(contrast), self._names or ()
-            if unknown := [name for name in named if name not in names]:
-                raise ValueError(
-                    f"`contrast` names {unknown[0]!r}, but the columns are {list(names)}."
-                )
-            contrast = [named.get(name, 0) for name in names]
-        if isinstance(contrast, int | np.integer) and -size <= contrast < size:
-            contrast = np.eye(size)[contrast]
-        weights = as_float("contrast", contrast, dtype)
-        if weights.shape != (size,):
+        weights = as_float("contrast", self._by_position(contrast), self.coef.dtype)
+        if weights.shape != (len(self._names),):
             raise ValueError(
-                f"`contrast` must be a column of `design`, or a weight for each of its {size}."
+                "`contrast` must be a column of `design`, or a weight for each of its "
+                f"{len(self._names)}."
             )
-        require(_contrast_checks, weights)
-        estimate, se, variances = programs.run_anywhere(_contrasted, (), self, weights)
-        return moderated_t(estimate, variances, unscaled_se=se, covariates=covariates)
+        require(_contrast_checks, weights, self.variances.df)
+        estimate, se, known = programs.run_anywhere(
+            _contrasted, (), self._solution, self._factor, weights
+        )
+        # A row's variance teaches the others even if its samples can't determine the contrast.
+        test = moderated_t(estimate, self.variances, unscaled_se=se, covariates=covariates)
+        return programs.run_anywhere(_only, (), test, known)
+
+    def _by_position(self, contrast: Any) -> Any:
+        names, places = self._names, range(len(self._names))
+        if isinstance(contrast, int | np.integer) and -len(names) <= contrast < len(names):
+            if contrast in names and names[contrast] != contrast:
+                raise ValueError(
+                    f"`contrast` is {contrast}, which is one column's name and another's position. "
+                    f"For the name, give {{{contrast}: 1}}."
+                )
+            return np.eye(len(names))[contrast]
+        if isinstance(contrast, str | int | np.integer):
+            contrast = {contrast: 1}
+        if not hasattr(contrast, "keys"):
+            return contrast
+        named = dict(contrast)
+        if not (unknown := [name for name in named if name not in names]):
+            return [named.get(name, 0) for name in names]
+        if list(named) == list(places):  # a Series with no labels of its own
+            return list(named.values())
+        raise ValueError(f"`contrast` names {unknown[0]!r}, but the columns are {list(names)}.")
 
 
 def linear_models(
@@ -86,7 +103,7 @@ def linear_models(
         ['5.0', '3.0']
     """
     aligned_labels({}, y=(y, 0), design=(design, 1), weights=(weights, 0))
-    dtype, names = float_type(y, design), column_names(design)
+    dtype, names = float_type(y, design), tuple(getattr(design, "columns", ()))
     y, design = as_float("y", y, dtype), as_float("design", design, dtype)
     if (
         y.ndim != 2
@@ -100,97 +117,125 @@ def linear_models(
         )
     if design.shape[1] > MAX_COLUMNS:
         raise ValueError(f"`design` has {design.shape[1]} columns; the limit is {MAX_COLUMNS}.")
-    if weights is not None:
-        weights = broadcast("weights", as_float("weights", weights, dtype), y.shape)
-    models, valid = programs.run_anywhere(_fitted, (), y, design, weights)
+    given = np.ones(len(design), dtype) if weights is None else as_float("weights", weights, dtype)
+    # Rows with the same samples and weights share one factorisation.
+    are_alike = given.ndim < 2 and not is_traced(y) and not np.isnan(y).any()
+    given = broadcast("weights", jax.device_put(given), y.shape[1:] if are_alike else y.shape)
+    used, valid = programs.run_anywhere(_checked, (), y, design, given)
     if not is_traced(valid) and not valid:
-        require(_checks, y, design, weights)
-    return models._replace(_names=names)
+        require(_checks, y, design, given)
+    factor = over_datasets(_Factor.of, used.shape[:-1], used, shared=(design,))
+    own, common = (None, (used, factor)) if are_alike else ((used, factor), None)
+    solution, coef, s2, df = over_datasets(
+        _fit_row, y.shape[:1], y, own, shared=(common, design, valid)
+    )
+    names = names or tuple(range(design.shape[1]))
+    return LinearModels(coef, SampleVariance(s2, df=df), solution, factor, names)
 
 
-def _basis(design: Array) -> tuple[Array, Array]:
-    """T such that T·designᵀ has orthonormal rows, and whether there is one."""
-    design = lax.stop_gradient(design)
-    size = jnp.maximum(jnp.max(jnp.abs(design), axis=0), 1e-30)
-    transform, norms = orthogonalise((design / size).T, jnp.ones(len(design), design.dtype))
-    clear = norms > len(design) * (64 * jnp.finfo(design.dtype).eps) ** 2
-    return transform / size * lax.rsqrt(jnp.where(clear, norms, 1))[:, None], clear.all()
+class _Factor(Pytree):
+    """Combinations of the design's columns that are orthonormal under one row's weights.
+
+    Attributes:
+        root: Each row is one. If the row's variance is 1, its solution's covariance is rootᵀ·root.
+        is_real: Which are more than rounding. The others are what its samples leave free.
+    """
+
+    root: Array
+    is_real: Array
+
+    @staticmethod
+    def of(weights: Array, design: Array) -> "_Factor":
+        """By Gram-Schmidt, since the normal equations would lose twice as many digits."""
+        columns, eps = jnp.where(weights > 0, design.T, 0), jnp.finfo(design.dtype).eps
+        sizes, largest = (_largest(x) for x in (columns, weights))
+        # A column that is 0 in this row keeps the size that it has in the others.
+        sizes = jnp.where(sizes > 0, sizes, jnp.maximum(_largest(design.T), 1e-30))
+        largest = jnp.where(largest > 0, largest, 1)
+        weights = weights / largest
+        transform, norms = orthogonalise(columns / sizes[:, None], weights)
+        noise = (_ROUNDING * eps * jnp.sum(jnp.abs(transform), axis=1)) ** 2
+        noise = lax.stop_gradient(noise * jnp.maximum(jnp.sum(weights), 1))
+        lengths = jnp.sqrt(jnp.maximum(norms, noise)) * jnp.sqrt(largest)
+        return _Factor(transform / sizes / lengths[:, None], norms > noise)
+
+    def errors(self, contrasts: Array) -> tuple[Array, Array]:
+        """For each column of `contrasts`: its unscaled se, and whether the samples determine it."""
+        loadings, is_real = matmul(self.root, contrasts), self.is_real[..., None]
+        size = lax.stop_gradient(jnp.max(jnp.abs(loadings), axis=-2))
+        squares = (loadings / size[..., None, :]) ** 2
+        real, free = (jnp.sum(jnp.where(x, squares, 0), axis=-2) for x in (is_real, ~is_real))
+        return size * safe_sqrt(real), free < real
 
 
-def _checks(y: Array, design: Array, weights: Array | None) -> list[Check]:
+def _largest(x: Array) -> Array:
+    return lax.stop_gradient(jnp.max(jnp.abs(x), axis=-1))
+
+
+def _checks(y: Array, design: Array, weights: Array) -> list[Check]:
+    has_rank = _Factor.of(jnp.ones_like(design[:, 0]), design).is_real.all()
+    is_weight = (weights >= 0) & (weights < jnp.inf)
+    is_weight |= jnp.isnan(y) if weights.ndim > 1 else False
     checks = [
         Check("y", ~jnp.isinf(y), "it must be finite, or NaN for a missing sample.", y),
         Check("design", jnp.isfinite(design), "it must be finite.", design),
-        Check("design", _basis(design)[1], "its columns are collinear. Drop a redundant one."),
+        Check("design", has_rank, "its columns are collinear. Drop a redundant one."),
+        Check("weights", is_weight, "it must be finite and 0 or more.", weights),
     ]
-    if weights is not None:
-        ok = jnp.isnan(y) | (weights >= 0) & (weights < jnp.inf)
-        checks.append(Check("weights", ok, "it must be finite and 0 or more.", weights))
-    return checks
+    if y.dtype != jnp.float32:
+        return checks
+    seen = ~jnp.isnan(y) & (weights > 0)
+    high, low = (jnp.max(jnp.where(seen, x, -jnp.inf), axis=1) for x in (y, -y))
+    size, varies = jnp.maximum(high, low), high + low > 0
+    # A constant row is common, and is no sign of rounding unless it is huge.
+    held = float32_check(size, jnp.where(varies, high + low, 1), varies | (size > 1e5)).ok
+    message = (
+        "most rows vary by under 1e-5 of their size, which float32 cannot hold. Subtract a "
+        'constant, or pass float64 after `jax.config.update("jax_enable_x64", True)`.'
+    )
+    return [*checks, Check("y", held, message)]
 
 
-def _contrast_checks(weights: Array) -> list[Check]:
+def _contrast_checks(weights: Array, df: Array) -> list[Check]:
+    no_df = "it fits every row exactly, which leaves no variance to test with. Drop a column."
     return [
         Check("contrast", jnp.isfinite(weights), "it must be finite.", weights),
         Check("contrast", jnp.any(weights != 0), "it is all 0."),
+        Check("design", jnp.any(df > 0), no_df),
     ]
 
 
 @promoting
-def _fitted(y: Array, design: Array, weights: Array | None) -> tuple[LinearModels, Array]:
-    basis, size = _basis(design)[0], design.shape[1]
-    columns, identity = matmul(basis, design.T), jnp.eye(size, dtype=y.dtype)
-    pairs = (columns[:, None] * columns).reshape(size * size, -1).T
-    ridge = 32 * jnp.finfo(y.dtype).eps
-
-    def fit_rows(block: tuple[Array, Array | None]) -> tuple[Array, ...]:
-        y, weights = block
-        weights = jnp.where(jnp.isnan(y), 0, jnp.ones_like(y) if weights is None else weights)
-        y, largest = (
-            jnp.where(weights > 0, y, 0),
-            lax.stop_gradient(jnp.max(weights, axis=1, keepdims=True)),
-        )
-        largest = jnp.where(largest > 0, largest, 1)
-        inverse = lambda weights, extra: inverse_cholesky(
-            matmul(weights, pairs).reshape(-1, size, size) + extra
-        )
-        # A ridge holds just the directions that no sample determines, and so picks them out.
-        plain = inverse((weights > 0).astype(y.dtype), ridge * identity)
-        loose = lax.stop_gradient(ridge * matmul(plain.mT, plain))
-        root = inverse(weights / largest, matmul(loose, loose) + ridge / 32 * identity)
-        solution, residuals = jnp.zeros((len(y), size), y.dtype), y
-        for _ in range(3):  # each round clears the last one's rounding
-            pull = matmul(weights / largest * residuals, columns.T)[..., None]
-            step = matmul(root.mT, matmul(root, pull))[..., 0]
-            solution, residuals = solution + step, residuals - matmul(step, columns)
-        df = jnp.sum(weights > 0, axis=1) - size + jnp.round(jnp.trace(loose, axis1=1, axis2=2))
-        s2 = jnp.sum(weights * residuals**2, axis=1) / jnp.maximum(df, 1)
-        return (
-            matmul(solution, basis),
-            matmul(root, basis) * lax.rsqrt(largest)[..., None],
-            matmul(loose, basis),
-            s2,
-            df,
-        )
-
-    solution, root, loose, s2, df = map_blocks(
-        fit_rows, (y, weights), max(len(design), size * size)
-    )
-    valid = passes(_checks(y, design, weights))
-    solution, s2 = (jnp.where(valid, x, jnp.nan) for x in (solution, s2))
-    loose = jnp.stack([loose, jnp.broadcast_to(basis, loose.shape)], axis=1)
-    coef = jnp.where(_is_determined(loose), solution, jnp.nan)
-    return LinearModels(coef, SampleVariance(s2, df=df), solution, root, loose, None), valid
+def _checked(y: Array, design: Array, weights: Array) -> tuple[Array, Array]:
+    """The weights, with 0 for each missing sample, and whether the input is valid."""
+    used = jnp.where(jnp.isnan(y), 0, weights) if weights.ndim > 1 else weights
+    return used, passes(_checks(y, design, weights))
 
 
-def _is_determined(loose: Array) -> Array:
-    squares = jnp.sum(loose**2, axis=2)
-    return squares[:, 0] < 1e-4 * squares[:, 1]
+def _fit_row(y: Array, own: Any, common: Any, design: Array, valid: Array) -> tuple[Array, ...]:
+    """A solution, its determined coefficients, and the residual variance with its df."""
+    weights, factor = own or common
+    root = jnp.where(factor.is_real[:, None], factor.root, 0)
+    basis = jnp.where(weights > 0, matmul(root, design.T), 0)
+    along, residuals = jnp.zeros(len(root), y.dtype), jnp.where(weights > 0, y, 0)
+    for _ in range(3):  # each round clears the last one's rounding
+        step = projections(basis, weights * residuals, True)
+        along, residuals = along + step, residuals - matmul(basis.T, step)
+    df = (jnp.sum(weights > 0) - jnp.sum(factor.is_real)).astype(y.dtype)
+    s2 = jnp.sum(weights * residuals**2) / jnp.maximum(df, 1)
+    solution, s2 = (jnp.where(valid, x, jnp.nan) for x in (matmul(root.T, along), s2))
+    known = factor.errors(jnp.eye(len(root), dtype=y.dtype))[1]
+    return solution, jnp.where(known, solution, jnp.nan), s2, df
 
 
 @promoting
-def _contrasted(models: LinearModels, weights: Array) -> tuple[Array, Array, SampleVariance]:
-    known = _is_determined(matmul(models._loose, weights))
-    se = jnp.linalg.norm(matmul(models._root, weights), axis=1)
-    variances = models.variances._replace(_mask=known.astype(se.dtype))
-    return matmul(models._solution, weights), se, variances
+def _contrasted(solution: Array, factor: _Factor, weights: Array) -> tuple[Array, Array, Array]:
+    se, known = (x[..., 0] for x in factor.errors(weights[:, None]))
+    return jnp.where(known, matmul(solution, weights), 0), jnp.where(known, se, 1), known
+
+
+@promoting
+def _only(test: ModeratedT, known: Array) -> ModeratedT:
+    return test._replace(
+        data=test.data._replace(_mask=(test.data._unmasked & known).astype(test.t.dtype))
+    )

@@ -64,6 +64,8 @@ def table(events):
         (lambda: eb.aggregate([1.0, 2.0], [0, 0.5], size=3), "integer id"),
         (lambda: eb.linear_models([[1, 2, 3]], [[1, 2], [1, 2], [1, 2]]), "collinear"),
         (lambda: eb.linear_models([[1, 2, 3]], [[1], [1]]), "for each sample"),
+        (lambda: eb.linear_models(1e7 + np.eye(3), np.ones((3, 1))), "float32 cannot hold"),
+        (lambda: eb.linear_models(np.eye(3), np.eye(3)).test(0), "no variance to test with"),
     ],
 )
 def test_impossible_input_is_refused(call, message):
@@ -178,3 +180,75 @@ def test_a_lifts_own_standard_error_does_not_fake_a_trend():
     )
     # The same numbers as plain estimates get a trend about 25 times.
     assert np.count_nonzero(eb.fit(data).prior.trend_coef) <= 9
+
+
+SQUARE = np.arange(16)
+DESIGNS = {
+    "doses": np.c_[np.ones(16), SQUARE % 2, np.repeat([0, 0.01, 1, 1000], 4)],
+    "years": np.c_[np.ones(16), SQUARE % 2, 2018 + SQUARE // 4, SQUARE < 4],
+    "pairs": np.c_[np.eye(8)[SQUARE // 2], SQUARE % 2],
+}
+
+
+@pytest.mark.parametrize("name", DESIGNS)
+@pytest.mark.parametrize(("missing", "decades"), [(0.5, 0), (0.3, 5)])
+def test_gaps_and_uneven_weights_match_float64(name, missing, decades):
+    rng, design = np.random.default_rng(0), DESIGNS[name]
+    y = np.where(rng.random((200, 16)) < missing, np.nan, rng.normal(8, 1, (200, 16)))
+    weights = 10 ** rng.uniform(0, decades, y.shape)
+    models = jax.device_get(eb.linear_models(y, design, weights=weights))
+    for i, seen in enumerate(~np.isnan(y)):
+        x, root = design[seen], np.sqrt(weights[i, seen])
+        rank = np.linalg.matrix_rank(x)
+        known = [np.linalg.matrix_rank(np.vstack([x, e])) == rank for e in np.eye(x.shape[1])]
+        inverse = np.linalg.pinv(x * root[:, None], 1e-13) * root
+        assert models.variances.df[i] == seen.sum() - rank
+        assert_array_equal(~np.isnan(models.coef[i]), known)
+        errors = np.abs(models.coef[i] - inverse @ y[i, seen])
+        assert np.all(errors[known] < 0.01 * np.linalg.norm(inverse[known], axis=1))
+
+
+@pytest.mark.parametrize("faint", [0, 1])
+def test_a_group_with_tiny_weights_keeps_its_mean(faint):
+    group = np.arange(6) // 3
+    weights = np.where(group == faint, 1e-8, 1)
+    models = eb.linear_models(
+        [[1, 1.2, 0.8, 3, 3.5, 2.5]], np.c_[np.ones(6), group], weights=weights
+    )
+    assert_allclose(models.coef, [[1, 2]], rtol=1e-5)
+
+
+def test_a_row_that_cannot_be_tested_still_teaches_the_variances_prior():
+    rng = np.random.default_rng(0)
+    y = rng.normal(0, rng.lognormal(0, 0.5, (300, 1)), (300, 6))
+    y[:100] *= 3
+    y[:100, 3:] = np.nan
+    models = eb.linear_models(y, np.c_[np.ones(6), np.arange(6) // 3])
+    test, pooled = (
+        models.test(1),
+        eb.fit(models.variances, eb.InverseGammaPrior(), method="moments"),
+    )
+    assert_allclose(test.s2_post, pooled.mean, rtol=1e-6)
+    assert_array_equal(test.data.observed, np.arange(300) >= 100)
+    assert_array_equal(test.p_value[:100], 1)
+
+
+def test_columns_that_are_named_by_numbers():
+    design = pd.get_dummies(pd.Series([1, 1, 2, 2, 3, 3]))
+    models = eb.linear_models([[1, 1, 2, 2, 5, 5.2], [1, 2, 3, 4, 5, 6]], design)
+    for contrast in (pd.Series({3: 1, 1: -1, 2: 0}), {3: 1, 1: -1}, pd.Series([-1, 0, 1])):
+        assert_allclose(models.test(contrast).data.y, [4.1, 4], rtol=1e-6)
+    with pytest.raises(ValueError, match="one column's name and another's position"):
+        models.test(1)
+
+
+def test_effects_subtract_before_they_round():
+    gaps, base = np.array([0.04, -0.03, 0.3]), 1234567.85
+    arms = {"sd": 0.1, "n": 100, "control_mean": base, "control_sd": 0.1, "control_n": 100}
+    assert_allclose(eb.effects.difference(base + gaps, **arms).y, gaps, rtol=1e-5)
+    assert_allclose(eb.effects.relative_lift(base + gaps, **arms).y, gaps / base, rtol=1e-5)
+    table = {"trials": 10**9, "control_events": 10**9 - 20, "control_trials": 10**9}
+    assert_allclose(eb.effects.log_odds_ratio([10**9 - 10], **table).y, np.log(2), rtol=1e-5)
+    assert_allclose(eb.effects.log_risk_ratio([10**9 - 10], **table).y, 1e-8, rtol=1e-5)
+    with pytest.raises(ValueError, match="it is more than"):
+        eb.effects.log_risk_ratio([10**9 + 1], **table)
