@@ -26,7 +26,7 @@ from jaxeb.runtime.loops import batch_max, select, zeros_like_result
 _MOST_ROUNDS = 12
 _CLOSE = 0.02  # the squared length, in standard errors, of a step that is not worth taking
 _EVIDENCE = 7.5  # the chi-square on 2 degrees of freedom at which a trend is believed
-_SUSPICION = 2.4  # how far below that a trend is as likely as not
+_EVEN_ODDS = 3.6  # the same at which one that is not believed counts as likely as not
 
 
 def unit_scores(posteriors: MixturePosteriors) -> tuple[Array, Array, Array, Array]:
@@ -145,16 +145,17 @@ def learn_terms(
         root = inverse_cholesky(information / 2 + jnp.diag(ridge))
         gradient = jnp.sum(weighting.terms(rows * scores), axis=1) - belief * last.values
         whitened, free, doubt = matmul(root, gradient), last.free, last.doubt
-        evidence = jnp.zeros((), dtype)
+        chance = jnp.zeros((), dtype)
         if columns.is_judged.any():
-            evidence = jnp.sum(whitened[-2:] ** 2) - _EVIDENCE * units.count / (units.count + 5)
-            seen = is_first & (evidence > 0)
+            square = jnp.sum(whitened[-2:] ** 2)
+            is_clear = square > _EVIDENCE * units.count / (units.count + 5)
+            # A trend that is left out for want of evidence may still be as large as it seemed.
+            chance = jnp.where(is_clear, 0, jax.nn.sigmoid((square - _EVEN_ODDS) / 2))
+            seen = is_first & is_clear
             tied, own_doubt = _ties(moved, rows[-2] * columns.sizes[0][-1], seen)
             free, doubt = free | seen & ~tied, jnp.where(seen, own_doubt, doubt)
         in_user_units = jnp.where(for_scale, 1, unit) * columns.is_slope
         root *= in_user_units
-        # A trend that is left out for want of evidence may still be as large as it seemed.
-        chance = jnp.where(evidence < 0, jax.nn.sigmoid((evidence + _SUSPICION) / 2), 0)
         ignored = safe_sqrt(chance) * matmul(root.T, jnp.where(free, 0, whitened))
         whitened = jnp.where(free, whitened, 0)
         step = matmul(root.T, whitened)
