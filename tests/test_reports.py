@@ -8,9 +8,12 @@ import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
+from matplotlib.figure import Figure
 from numpy.testing import assert_allclose
 
 import jaxeb as eb
+from jaxeb.fitting.findings import prior_quantiles
+from jaxeb.fitting.verdict import residuals_of
 
 EBCI = json.loads((Path(__file__).parent / "reference/ebci.json").read_text())
 KEY = jax.random.key(0)
@@ -80,3 +83,44 @@ def test_cluster_variances_take_their_columns_names(library, tmp_path):
         assert names == ["cluster_variance_district", "cluster_variance_school"]
     unnamed = eb.fit(data, eb.NormalPrior(), clusters=[table["district"], rows // 4], method="reml")
     assert list(unnamed.summary()["name"][-2:]) == ["cluster_variance_0", "cluster_variance_1"]
+
+
+def test_robust_intervals_need_the_data_that_a_variance_came_from(grouped, tmp_path):
+    eb.save(tmp_path / "fit", grouped, data=False)
+    loaded = eb.load(tmp_path / "fit")
+    for new in (loaded.predict(), loaded["z"].predict()):
+        with pytest.raises(ValueError, match="Robust intervals can't be had without"):
+            eb.robust_interval(new)
+    assert "2 groups, saved without their data" in str(loaded)
+    assert str(loaded["z"]).splitlines()[-1].startswith("prior: mean 61.25, variance 72.9")
+
+
+def test_a_pooled_rate_is_a_rate():
+    fit = eb.fit(eb.Poisson([20, 31, 45, 28, 52, 36], exposure=10), eb.NormalPrior(), method="ml")
+    pooled = np.exp(fit.hyperparameters()["mean"])
+    assert 2 < pooled[1] < pooled[2] < 5.2
+    assert "pooled rate {:.4g} {:.4g} {:.4g}".format(*pooled) in " ".join(str(fit).split())
+    ax = eb.plot.forest(fit, ax=Figure().add_subplot())
+    assert_allclose(ax.patches[0].get_xy()[[1, 0, 2], 0], pooled, rtol=1e-6)
+    assert_allclose(ax.lines[-1].get_xdata(), pooled[0], rtol=1e-6)
+
+
+def test_a_mixture_is_described_at_the_average_covariates_with_its_zeros_in_place():
+    rng = np.random.default_rng(0)
+    year = pd.Series(rng.normal(2000, 1, 2000), name="year")
+    theta = np.where(rng.random(2000) < 0.6, 0, year - 1994)
+    fit = eb.fit(eb.Normal(rng.normal(theta, 0.3), se=0.3), covariates=year)
+    points = prior_quantiles(fit)
+    assert_allclose([points["25%"], points["75%"]], [0, 6], atol=0.3)
+    assert_allclose(residuals_of(fit).z.std(), 1, atol=0.1)
+    assert list(fit.summary()["name"]) == ["mean", "year"]  # equal se leave no room for a trend
+
+
+def test_mean_differences_get_cochrans_q_and_enough_digits():
+    means = 1000 + np.array([0.0, 0.3, -0.2, 0.1, 0.5])
+    data = eb.effects.difference(means, 0.3, 18, control_mean=0, control_sd=0.3, control_n=18)
+    q = np.sum((means - means.mean()) ** 2) / 0.01
+    assert_allclose(eb.heterogeneity(data).q, q, rtol=1e-3)
+    text = " ".join(str(eb.fit(data, eb.NormalPrior(), method="ml")).split())
+    assert f"Q = {q:.1f}" in text
+    assert "mean 1000.1" in text

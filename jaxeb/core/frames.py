@@ -1,6 +1,6 @@
 """Reading pandas and polars objects as numbers, without importing either library."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,9 +22,16 @@ def _is_pandas(value: Any) -> bool:
 
 
 def column_names(value: Any) -> tuple[str, ...] | None:
-    """The names of a data frame's columns, if they are words and not just positions."""
-    named = _is_frame(value) and all(isinstance(name, str) for name in value.columns)
-    return tuple(value.columns) if named else None
+    """The names of a data frame's columns, unless none is a word, as when they are positions."""
+    named = _is_frame(value) and any(isinstance(name, str) for name in value.columns)
+    return tuple(map(str, value.columns)) if named else None
+
+
+def series_names(columns: Sequence[Any]) -> tuple[str, ...] | None:
+    """The names of some single columns, if each has its own."""
+    names = [getattr(column, "name", None) for column in columns]
+    words = tuple(dict.fromkeys(name for name in names if isinstance(name, str) and name))
+    return words if len(words) == len(names) else None
 
 
 def require_same_columns(

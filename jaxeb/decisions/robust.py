@@ -48,8 +48,11 @@ def robust_interval(fit: Fit, /, level: ArrayLike = 0.95) -> tuple[Array, Array]
     if not is_normal or fit.prior.cluster_variance is not None:
         raise ValueError(
             "`robust_interval` is for `Normal` data with a `NormalPrior` and no clusters. Refit "
-            "with those, or use `fit.interval()`."
+            "with those, or use `fit.interval()`. `eb.Normal(data.y, se=data.se)` takes estimated "
+            "standard errors as known."
         )
+    if fit._training and fit._learned.requested.given_spread is None:
+        fit._training.require_data("Robust intervals")
     return fit._each(_limits, fit.prior, fit._training, shared=(fit._tail(level),))
 
 

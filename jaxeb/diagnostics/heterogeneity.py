@@ -1,6 +1,6 @@
 """Do the units differ by more than their noise?"""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +16,7 @@ from jaxeb.model.units import Units
 from jaxeb.numerics import incomplete
 from jaxeb.observations.base import require_kind
 from jaxeb.observations.normal import Normal
+from jaxeb.observations.student_t import StudentT
 from jaxeb.runtime.arrays import is_traced
 from jaxeb.runtime.batching import over_datasets
 from jaxeb.runtime.sharding import gathered
@@ -45,12 +46,13 @@ def _log_p_value(test: Heterogeneity) -> Array:
     return jnp.where(small, tail, jnp.log(jnp.where(small, 1, test.p_value)))
 
 
-def heterogeneity(data: Normal, *, covariates: ArrayLike | None = None) -> Heterogeneity:
+def heterogeneity(data: Normal | StudentT, *, covariates: ArrayLike | None = None) -> Heterogeneity:
     """Test whether the units share one θ, or with covariates, lie on one regression line.
 
     Q = Σ((yᵢ − ŷᵢ)/seᵢ)², with ŷ fitted by weighted least squares, is chi-square under that
     hypothesis. I² = max(0, 1 − df/Q) is Higgins and Thompson's share of variance beyond the noise.
-    A dataset with no degrees of freedom left gets Q = 0, a p-value of 1 and I² = 0.
+    A dataset with no degrees of freedom left gets Q = 0, a p-value of 1 and I² = 0. The standard
+    errors of `StudentT` data are taken as known, as metafor takes them.
 
     Example:
         >>> import jaxeb as eb
@@ -59,12 +61,20 @@ def heterogeneity(data: Normal, *, covariates: ArrayLike | None = None) -> Heter
         >>> print(f"Q = {q:.1f}, p = {p_value:.0e}, I² = {i2:.0%}")
         Q = 152.2, p = 2e-26, I² = 92%
     """
+    data = with_known_se(data)
     require_kind(data, Normal)
     units = Units.of(data, covariates=covariates)
     result = heterogeneity_of(units)
     if not is_traced(result) and np.isnan(gathered(result.q)).any():
         require(batched_checks, units, NormalPrior())
     return result
+
+
+def with_known_se(data: Any) -> Any:
+    """`StudentT` data as `Normal` ones, and any others as they are."""
+    if not isinstance(data, StudentT):
+        return data
+    return Normal(data.y, se=data.se, where=data.observed)._replace(_labels=data._labels)
 
 
 def heterogeneity_of(units: Units) -> Heterogeneity:

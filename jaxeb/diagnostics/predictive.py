@@ -15,6 +15,7 @@ from jaxeb.distributions.host import (
     Floats,
     HostDistribution,
     HostGammaOrBeta,
+    HostMixture,
     HostTabulated,
     below,
     cost,
@@ -53,6 +54,8 @@ class Predictive(NamedTuple):
             np.zeros(len(index)) if x is None else x for x in (shift(chosen), chosen.scale_offset)
         )
         exact = prior.host_distribution(chosen.data, moved, np.exp(logs))
+        if isinstance(exact, HostMixture) and chosen.offset is not None:
+            exact = exact._replace(offset=chosen.offset)
         return cls(chosen.data, exact or _tabulated(prior, chosen.data, moved, np.exp(logs)), index)
 
     @property

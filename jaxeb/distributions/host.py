@@ -146,19 +146,28 @@ class HostTabulated(NamedTuple):
 
 
 class HostMixture(NamedTuple):
-    """A mixture of normals and point masses, scaled and moved as `HostTabulated` is."""
+    """A mixture of normals and point masses, scaled and moved as `HostTabulated` is.
+
+    Attributes:
+        pinned: Which components stay at each unit's `offset`, whatever its shift and scale.
+    """
 
     shift: Floats
     points: Floats
     sds: Floats
     weights: Floats
     scale: Floats | float = 1.0
+    pinned: np.ndarray | None = None
+    offset: Floats | float = 0.0
 
     def score(self, z: Floats, noise: Floats | float = 0.0) -> Floats:
         """The score of P(Z ≤ z), after adding normal noise with this sd."""
         gap, noise = (z - self.shift) / self.scale, noise / self.scale
         column = lambda x: x.reshape(-1, *(1,) * gap.ndim)
-        scores = (gap - column(self.points)) / np.hypot(column(self.sds), noise)
+        gaps = gap - column(self.points)
+        if self.pinned is not None:
+            gaps = np.where(column(self.pinned), (z - self.offset) / self.scale, gaps)
+        scores = gaps / np.hypot(column(self.sds), noise)
         return _average(column(self.weights), np.where(np.isnan(scores), np.inf, scores))
 
     def curve(self) -> HostTabulated:
@@ -172,7 +181,8 @@ class HostMixture(NamedTuple):
         """Random draws."""
         index = rng.choice(len(self.weights), shape, p=self.weights)
         draws = self.points[index] + self.sds[index] * rng.normal(size=shape)
-        return self.shift + self.scale * draws
+        draws = self.shift + self.scale * draws
+        return draws if self.pinned is None else np.where(self.pinned[index], self.offset, draws)
 
 
 HostDistribution: TypeAlias = HostMixture | HostGammaOrBeta | HostTabulated

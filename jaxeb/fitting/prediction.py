@@ -26,7 +26,7 @@ def new_units(old: Units, data: Observation | None, **arguments: Any) -> Units:
 
     dtype, batch = old.data.dtype, old.data.shape[:-1]
     if data is None:
-        data = _unseen(old.data, _count(arguments))
+        data = unseen(old.data, _count(arguments))
     if type(data) is not type(old.data):
         raise ValueError(
             f"`data` is a {type(data).__name__}; the fit is for {type(old.data).__name__}."
@@ -93,7 +93,8 @@ def _count(arguments: dict[str, Any]) -> int:
     return next((count for count in counts if count != 1), 1)
 
 
-def _unseen(like: Observation, count: int) -> Observation:
+def unseen(like: Observation, count: int) -> Observation:
+    """That many unobserved units of the same kind."""
     axis = len(like.shape) - 1
     ones = jax.tree.map(
         lambda x: np.ones((*x.shape[:axis], count, *x.shape[axis + 1 :]), x.dtype), like

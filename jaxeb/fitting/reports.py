@@ -2,12 +2,15 @@
 
 import html
 import textwrap
-from typing import TypeAlias
+from typing import Any, TypeAlias
+
+import numpy as np
 
 Report: TypeAlias = list[str | list[list[str]]]
 """A table is a list of columns, each of which starts with its title."""
 
 _WIDTH = 100
+_LIMITS = {"lower": "2.5%", "upper": "97.5%"}
 
 
 def as_plain(report: Report) -> str:
@@ -37,3 +40,25 @@ def as_html(report: Report) -> str:
         )
         parts.append(f"<table>{''.join(f'<tr>{row}</tr>' for row in rows)}</table>")
     return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
+
+
+def as_text(value: object, digits: int = 4) -> str:
+    """A number or a short array, to that many significant digits."""
+    formats: Any = {"float_kind": f"{{:.{digits}g}}".format}
+    text = np.array2string(np.asarray(value), formatter=formats, threshold=8, separator=", ")
+    return " ".join(text.split())
+
+
+def numbers(columns: dict[str, Any]) -> list[list[str]]:
+    """Titled columns, with enough digits in each row to tell its `lower` from its `upper`."""
+    lower, upper = (np.ravel(columns[name]).astype(float) for name in _LIMITS)
+    with np.errstate(all="ignore"):
+        needed = 2 + np.ceil(np.log10(np.maximum(abs(lower), abs(upper)) / (upper - lower)))
+    digits = np.clip(np.where(np.isfinite(needed), needed, 0), 4, 8).astype(int)
+    return [
+        [
+            _LIMITS.get(name, name),
+            *map(as_text, np.ravel(x), np.minimum(digits, 4) if name == "sd" else digits),
+        ]
+        for name, x in columns.items()
+    ]

@@ -209,7 +209,7 @@ class Fit(RoutedFit, stored_as="Fit"):
 
     def _report(self) -> Report:
         arrays = all(isinstance(leaf, Array | np.ndarray) for leaf in jax.tree.leaves(self))
-        if not arrays or is_traced(self) or not self.data.shape[-1]:
+        if not arrays or is_traced(self):
             return [f"Fit({type(self.prior).__name__}, method={self.method!r})"]
         on_host = jax.device_get(gathered(self))
         names = {

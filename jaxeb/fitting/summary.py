@@ -13,6 +13,8 @@ from jaxeb.model.units import Units
 ONE_SD = 0.6826894921370859
 """The probability that a normal variable is within one sd of its mean."""
 
+TRENDS = ("trend_coef", "scale_trend_coef")
+
 
 def entry_names(field: str, shape: tuple[int, ...], units: Units) -> Iterator[tuple[str, Any]]:
     """A name for each entry of a field with this shape, and the entry's index."""
@@ -36,7 +38,9 @@ def summary_rows(
     """What `Fit.summary` returns, from the wanted intervals and from those of `ONE_SD`."""
     names, rows = [], []
     for field in filter(wide.__contains__, prior.given):
-        if prior.fields()[field].length:
+        # Where all the units are equally precise, there is no trend to speak of.
+        is_idle = field in TRENDS and not np.asarray(prior.given["_precisions"])[..., 1:].any()
+        if prior.fields()[field].length or is_idle:
             continue
         (estimate, lower, upper), (_, below, above) = (
             map(np.asarray, x[field]) for x in (wide, narrow)

@@ -1,5 +1,7 @@
 """A row per group, as columns and as text."""
 
+from collections.abc import Iterable
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -7,19 +9,14 @@ import numpy as np
 from jaxeb.core.grouping import Grouping
 from jaxeb.core.labels import as_list, shown
 from jaxeb.core.status import Status
-from jaxeb.fitting.printing import (
-    QUANTILES,
-    as_text,
-    counted,
-    model_title,
-    prior_quantiles,
-    tallied,
-)
-from jaxeb.fitting.reports import Report
+from jaxeb.fitting.findings import QUANTILES, has_grid, prior_quantiles, typical_terms
+from jaxeb.fitting.printing import counted, model_title, tallied
+from jaxeb.fitting.reports import Report, as_text
+from jaxeb.fitting.state import FitState
+from jaxeb.fitting.summary import entry_names
 from jaxeb.model.fields import Field
 from jaxeb.model.prior import Prior
-from jaxeb.observations.base import Observation
-from jaxeb.runtime.arrays import pick
+from jaxeb.model.units import Units
 
 _ROWS, _FIELDS = 10, 6
 _NAMES = np.array([status.name for status in Status], object)
@@ -29,7 +26,7 @@ class Overview(NamedTuple):
     """What is known of the groups without any more fitting."""
 
     grouping: Grouping
-    data: Observation
+    rows: Units
     prior: Prior
     status: np.ndarray
     method: str
@@ -38,7 +35,7 @@ class Overview(NamedTuple):
         self, log_marginal: np.ndarray, intervals: dict[str, tuple[np.ndarray, ...]]
     ) -> dict[str, np.ndarray]:
         """What `GroupedFit.summary` returns."""
-        observed = np.bincount(self.grouping.numbers(), np.asarray(self.data.observed))
+        observed = np.bincount(self.grouping.numbers(), np.asarray(self.rows.data.observed))
         columns = {
             "label": self.grouping.labels.copy(),
             "rows": self.grouping.sizes.copy(),
@@ -60,34 +57,46 @@ class Overview(NamedTuple):
         entries = np.ndindex(values.shape[1:])
         return {"_".join(map(str, (field, *index))): values[:, *index] for index in entries}
 
-    def _shapes(self) -> list[list[str]]:
-        """The quantiles of the first groups' priors, if those are mixtures on a grid."""
-        if not any(self.prior.fields()[name].length for name in self.prior.given):
-            return []
-        blank = dict.fromkeys(QUANTILES, np.nan)
-        rows = [
-            prior_quantiles(pick(self.prior, i), self.data) if status <= Status.BOUNDARY else blank
-            for i, status in enumerate(self.status[:_ROWS])
-        ]
-        return [[f"prior {name}", *(as_text(row[name]) for row in rows)] for name in QUANTILES]
-
-    def report(self) -> Report:
-        """The model, the statuses, and the first groups' priors."""
-        sizes = self.grouping.sizes
-        extent = f"{counted(int(sizes.sum()), 'row')} in {counted(len(sizes), 'group')}"
-        fields = [
-            [name, *map(as_text, column[:_ROWS])]
+    def _estimates(self) -> list[list[str]]:
+        """The first groups' fields, by name."""
+        return [
+            [name, *map(as_text, values[:_ROWS, *index])]
             for field, values in self.prior.shown.items()
-            for name, column in self._scalars(field, values).items()
+            if not self.prior.fields().get(field, Field()).length
+            for name, index in entry_names(field, values.shape[1:], self.rows)
         ]
+
+    def report(self, fits: Iterable[FitState]) -> Report:
+        """The model, the statuses, and the priors of the first of the groups' `fits`."""
+        sizes = self.grouping.sizes
+        extent = counted(len(sizes), "group")
+        if sizes.any():
+            extent = f"{counted(int(sizes.sum()), 'row')} in {extent}"
+        else:
+            extent += ", saved without their data"
+        fields, terms = self._estimates(), ""
+        if has_grid(self.prior):
+            first = list(islice(fits, _ROWS))
+            fields, terms = _shapes(first), typical_terms(first[0])[0]
         cells = [
             ["label", *map(shown, as_list(self.grouping.labels[:_ROWS]))],
-            ["rows", *(f"{size:,}" for size in sizes[:_ROWS])],
+            *[["rows", *(f"{size:,}" for size in sizes[:_ROWS])]] * bool(sizes.any()),
             ["status", *_NAMES[self.status[:_ROWS]]],
-            *(self._shapes() or fields[:_FIELDS]),
+            *fields[:_FIELDS],
         ]
-        title = model_title(self.data, self.prior, self.method)
+        title = model_title(self.rows.data, self.prior, self.method)
         lines: Report = [f"{title}: {extent}", f"status: {tallied(self.status)}", cells]
+        if terms:
+            lines.append(f"each prior is for {terms}")
+        if len(fields) > _FIELDS:
+            lines.append(f"... and {counted(len(fields) - _FIELDS, 'more column')}; see summary()")
         if len(sizes) > _ROWS:
             lines.append(f"... and {len(sizes) - _ROWS:,} more; see summary()")
         return lines
+
+
+def _shapes(fits: Iterable[FitState]) -> list[list[str]]:
+    """The quantiles of their mixtures, each for its group's average unit."""
+    blank = dict.fromkeys(QUANTILES, np.nan)
+    rows = [prior_quantiles(fit) if int(fit.status) <= Status.BOUNDARY else blank for fit in fits]
+    return [[f"prior {name}", *(as_text(row[name]) for row in rows)] for name in QUANTILES]

@@ -146,7 +146,8 @@ class GroupedFit(Mapping[Any, Fit]):
 
         They are `label`, `rows`, `observed`, `status` by name and `log_marginal`, then each
         estimated field with its limits, as `mean`, `mean_lower` and `mean_upper`. A vector gives
-        `coef_0`, `coef_1` and so on. A mixture's weights are left to `hyperparameters`.
+        `coef_0`, `coef_1` and so on, which `fit[label].summary()` names. A mixture's weights
+        are left to `hyperparameters`.
         """
         intervals = self.hyperparameters(level) if has_rows(self.prior) else {}
         return self._overview.columns(self.log_marginal, intervals)
@@ -246,14 +247,14 @@ class GroupedFit(Mapping[Any, Fit]):
     __eq__, __hash__ = object.__eq__, object.__hash__
 
     def __repr__(self) -> str:
-        return as_plain(self._overview.report())
+        return as_plain(self._overview.report(self.values()))
 
     def _repr_html_(self) -> str:
-        return as_html(self._overview.report())
+        return as_html(self._overview.report(self.values()))
 
     @property
     def _overview(self) -> Overview:
-        return Overview(self._layout.grouping, self.data, self.prior, self.status, self.method)
+        return Overview(self._layout.grouping, self._rows, self.prior, self.status, self.method)
 
     @cached_property
     def _table(self) -> Units:

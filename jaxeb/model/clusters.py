@@ -131,13 +131,6 @@ def columns_of(clusters: Any) -> list[Any]:
     return [clusters]
 
 
-def level_names(clusters: Any) -> tuple[str, ...] | None:
-    """The names of those columns, if each has its own."""
-    names = [getattr(column, "name", None) for column in columns_of(clusters)]
-    words = tuple(dict.fromkeys(name for name in names if isinstance(name, str) and name))
-    return words if len(words) == len(names) else None
-
-
 def _has_axes(value: Any) -> bool:
     return len(getattr(value, "shape", ())) > 0
 

@@ -14,7 +14,7 @@ from jaxeb.core.arrays import ArrayLike, as_float, broadcast, float_type
 from jaxeb.core.checks import Check, require
 from jaxeb.core.frames import require_same_columns
 from jaxeb.core.pytree import Pytree, forget_closed_forms, static
-from jaxeb.distributions.host import HostDistribution
+from jaxeb.distributions.host import HostDistribution, unlinked
 from jaxeb.distributions.links import Link
 from jaxeb.model.fields import NOT_NEGATIVE, Field, inside, remembered_by_fit, term
 from jaxeb.model.hyperpriors import log_reference_ratio
@@ -89,6 +89,9 @@ class Prior(Pytree):
 
     is_normal_on_link: ClassVar[bool] = False
     """Whether it is normal on the scale of whichever link the data have."""
+
+    is_centred_by_rule: ClassVar[bool] = False
+    """Whether its `mean` comes from a rough fit, and not from its own likelihood."""
 
     judges_trend: ClassVar[bool] = False
     """Whether it decides from the data if there is a trend in precision."""
@@ -261,6 +264,12 @@ class Prior(Pytree):
         """The point on the link's scale about which a filled-in prior is stretched."""
         centre = self.given.get(self.centre_name)
         return 0.0 if centre is None else link.clipped(centre)
+
+    def centre_as_theta(self, centre: Any, data: Observation) -> Any:
+        """Values of the field `centre_name`, on θ's scale and on the host."""
+        return (
+            unlinked(data.domain, np.asarray(centre, float)) if self.is_normal_on_link else centre
+        )
 
     def for_drawing(self, distribution: HostDistribution) -> HostDistribution:
         """That distribution, as a plot should show it."""

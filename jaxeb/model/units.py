@@ -8,9 +8,9 @@ from jax import Array
 
 from jaxeb.core.arrays import ArrayLike, as_float, broadcast, shape_of
 from jaxeb.core.checks import Check
-from jaxeb.core.frames import column_names
+from jaxeb.core.frames import column_names, series_names
 from jaxeb.core.pytree import Pytree, static
-from jaxeb.model.clusters import ClusterLabels, Clusters, level_names
+from jaxeb.model.clusters import ClusterLabels, Clusters, columns_of
 from jaxeb.numerics.weighting import Weighting
 from jaxeb.observations.base import Observation
 from jaxeb.runtime.arrays import (
@@ -78,9 +78,9 @@ class Units(Pytree, stored_as="units"):
         }
         if clusters is not None:
             fields["clusters"], fields["cluster_labels"] = Clusters.of(clusters, data, known)
-            fields["level_names"] = level_names(clusters)
+            fields["level_names"] = series_names(columns_of(clusters))
         for name, table in (("names", "covariates"), ("scale_names", "scale_covariates")):
-            if names := column_names(given.get(table)):
+            if names := column_names(given.get(table)) or series_names([given.get(table)]):
                 fields[name] = names
         return cls(data)._replace(**fields)
 

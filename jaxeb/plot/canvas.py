@@ -123,7 +123,7 @@ def common_centre(fit: Fit) -> float | None:
     """The value that all the units are pulled towards, if there is one."""
     prior = fit.prior
     if prior.has_centre and has_prior(fit) and not is_moved(fit):
-        return float(prior.given[prior.centre_name])
+        return float(prior.centre_as_theta(prior.given[prior.centre_name], fit.data))
     return None
 
 

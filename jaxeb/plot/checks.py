@@ -154,7 +154,7 @@ def _draw_prior(
             peak = _draw_stems(ax, model, law.points[atoms], law.weights[atoms], edges, top)
             entries.append((canvas.swatch(PRIOR), "fitted prior's point masses"))
             rest: Any = {x: getattr(law, x)[~atoms] for x in ("points", "sds", "weights")}
-            weight, law = law.weights[~atoms].sum(), law._replace(**rest)
+            weight, law = law.weights[~atoms].sum(), law._replace(**rest, pinned=None)
             name = "the rest of it"
     if weight > 0:
         scale = ax.xaxis.get_transform()
@@ -188,10 +188,11 @@ def _prior_shares(
     law: HostDistribution, z: np.ndarray, k: int, most: int, weight: float
 ) -> np.ndarray:
     """The prior's mass between the points z, averaged over some of the k units."""
+    most = min(most, k, 10_000 // len(law.points) + 1 if isinstance(law, HostMixture) else k)
+    some = np.argsort(law[0])[((np.arange(most) + 0.5) * k / most).astype(int)]
     if isinstance(law, HostMixture):
-        most = min(most, 10_000 // len(law.points) + 1)
-        law = law._replace(weights=law.weights / weight)
-    some = np.argsort(law[0])[((np.arange(min(most, k)) + 0.5) * k / min(most, k)).astype(int)]
+        offset = np.broadcast_to(law.offset, k)[some]
+        law = law._replace(weights=law.weights / weight, offset=offset)
     if isinstance(law, HostMixture | HostTabulated):
         law = law._replace(shift=law.shift[some], scale=np.broadcast_to(law.scale, k)[some])
     else:

@@ -1,17 +1,20 @@
 """The forest plot."""
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import jax.numpy as jnp
 import numpy as np
 
 from jaxeb.core.arrays import ArrayLike
-from jaxeb.fitting.printing import counted, typical_new_unit
+from jaxeb.fitting.findings import typical_new_unit
+from jaxeb.fitting.printing import counted
 from jaxeb.fitting.result import Fit
 from jaxeb.fitting.verdict import has_prior
 from jaxeb.plot import canvas
 from jaxeb.plot.canvas import AS_TYPED, FITTED, PRIOR, RAW
+from jaxeb.plot.columns import write_beside
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -45,8 +48,8 @@ def forest(
         labels: One per unit, drawn as typed. Of over 60 units, a few evenly spaced ones are named.
         level: The intervals' probability.
         sort: Whether to order the units by their estimates. By default, if there are over 60.
-        transform: An increasing function to apply to all that is drawn. With `np.exp`, log ratios
-            are shown as ratios on a log axis.
+        transform: A function to apply to all that is drawn, which only rises or only falls. With
+            `np.exp`, log ratios are shown as ratios on a log axis.
         no_effect: Where to draw a line, on θ's own scale. It is left out if it is `None`, or not
             inside θ's range.
         ax: The matplotlib axes to draw on. By default, those of a new figure.
@@ -63,22 +66,19 @@ def forest(
     fit = canvas.one_dataset(fit)
     k = fit.data.shape[-1]
     texts, few = canvas.names(labels, fit.data), k <= _MOST_ROWS
-    with np.errstate(over="ignore"):
-        shown: Any = transform or np.positive
-        shrunken, raw = (
-            shown(_rows(fit.mean, *fit.interval(level))),
-            shown(_raw_rows(fit, level, few)),
-        )
-        summaries = {name: shown(row) for name, row in _summaries(fit, level).items()}
+    shown = partial(_transformed, transform or np.positive)
+    shrunken, raw = shown(_rows(fit.mean, *fit.interval(level))), shown(_raw_rows(fit, level, few))
+    summaries = {name: shown(row) for name, row in _summaries(fit, level).items()}
     by_size = not few if sort is None else sort
     order = np.argsort(-shrunken[0], kind="stable") if by_size else np.arange(k)
 
     ax = canvas.axes(ax, (8.5, 1.3 + 0.27 * (k + len(summaries))) if few else (7, 5.5))
     ax.set(xscale=canvas.scale_for(fit.data, shrunken[0]), xlabel=fit.data.theta_name)
-    if transform is np.exp:
+    if is_ratio := transform in (np.exp, jnp.exp):
         ax.set(xscale="log", xlabel="ratio")
-        ax.xaxis.set_major_formatter("{x:g}")
     _set_limits(ax, raw, shrunken, list(summaries.values()))
+    if is_ratio:
+        _ratio_ticks(ax)
     y = np.arange(k, dtype=float)
     if few:
         _bars(ax, y - 0.18, raw[:, order], RAW, {"markersize": 4}, linewidths=1)
@@ -98,9 +98,9 @@ def forest(
     for place, (name, row) in zip(places, summaries.items(), strict=True):
         _summary(ax, place, row, diamond=0.3 * step * (name == "Pooled"))
     if (centre := canvas.common_centre(fit)) is not None:
-        ax.axvline(float(shown(centre)), color=PRIOR, ls="--", lw=0.8, zorder=1.8)
+        ax.axvline(shown(np.array([centre]))[0], color=PRIOR, ls="--", lw=0.8, zorder=1.8)
     if no_effect is not None and no_effect > fit.data.link.lowest:
-        ax.axvline(float(shown(no_effect)), color="0.2", lw=0.8, zorder=1.7)
+        ax.axvline(shown(np.array([no_effect], float))[0], color="0.2", lw=0.8, zorder=1.7)
 
     ticks = np.arange(k) if few else np.linspace(0, k - 1, 12 * (texts is not None)).astype(int)
     tags = [str(i) if texts is None else texts[i] for i in order[ticks]]
@@ -112,10 +112,9 @@ def forest(
     if not few:
         ax.set_ylabel(counted(k, "unit") + ", by estimate" * by_size)
     written = [*zip(y, shrunken[:, order].T, strict=True)] if few else []
-    _write(ax, [*written, *zip(places, summaries.values(), strict=True)], fit.data.is_scale)
-    if few:
-        known = [row for row in zip(y, raw[:, order].T, strict=True) if not np.isnan(row[1][0])]
-        _write(ax, known, fit.data.is_scale, 125, color="0.45")
+    written += zip(places, summaries.values(), strict=True)
+    known = [row for row in zip(y, raw[:, order].T, strict=True) if few and not np.isnan(row[1][0])]
+    write_beside(ax, {None: written, "0.45": known}, fit.data.is_scale)
 
     percent = f"{100 * float(level):.10g}% interval"
     entries = [
@@ -137,6 +136,24 @@ def _rows(*columns: ArrayLike) -> np.ndarray:
     return np.array([np.asarray(column, float) for column in columns])
 
 
+@np.errstate(over="ignore")
+def _transformed(function: Callable[[np.ndarray], Any], rows: np.ndarray) -> np.ndarray:
+    """An estimate and any limits, with the lower limit still first."""
+    rows = np.asarray(function(rows), float)
+    return np.concatenate([rows[:1], np.sort(rows[1:], axis=0)])
+
+
+def _ratio_ticks(ax: "Axes") -> None:
+    """Plain numbers, however short or long the log axis is."""
+    from matplotlib import ticker
+
+    low, high = ax.get_xlim()
+    ticks: Any = ticker.LogLocator(subs=(1, 2, 5) if high < 500 * low else (1,))
+    if high < 8 * low:
+        ticks = ticker.MaxNLocator(6, steps=[1, 2, 5, 10])
+    ax.xaxis.set(major_locator=ticks, major_formatter="{x:g}", minor_formatter="")
+
+
 def _raw_rows(fit: Fit, level: float, with_limits: bool) -> np.ndarray:
     raw = canvas.raw_estimates(fit)
     if not with_limits:
@@ -152,7 +169,11 @@ def _summaries(fit: Fit, level: float) -> dict[str, np.ndarray]:
     rows: dict[str, np.ndarray] = {}
     if canvas.common_centre(fit) is not None:
         estimated = fit.hyperparameters(level).get(fit.prior.centre_name)
-        rows |= {} if estimated is None else {"Pooled": _rows(*estimated)}
+        rows |= (
+            {}
+            if estimated is None
+            else {"Pooled": fit.prior.centre_as_theta(_rows(*estimated), fit.data)}
+        )
     name, new = typical_new_unit(fit)
     name = name.capitalize()
     return rows | {name: _rows(new.mean, *new.interval(level))[:, 0]}
@@ -199,20 +220,3 @@ def _summary(ax: "Axes", y: float, row: np.ndarray, diamond: float) -> None:
     else:
         marker = {"marker": "D" if diamond else "o", "markersize": 5.5}
         _bars(ax, np.array([y]), row[:, None], PRIOR, marker, linewidths=2)
-
-
-def _write(
-    ax: "Axes", rows: list[tuple[float, np.ndarray]], any_size: bool, gap: int = 8, **style: Any
-) -> None:
-    """The numbers, to the right of the axes, with enough decimals to tell the limits apart."""
-    widths = np.array([np.ptp(row) if np.isfinite(row).all() else 0 for _, row in rows])
-    needed = 1 - np.floor(np.log10(np.where(widths > 0, widths, np.inf)))
-    usual = np.median(needed[widths > 0]) + 1 if widths.any() else np.inf
-    for (y, row), decimals in zip(rows, np.maximum(needed, max(usual, 0)), strict=True):
-        plain = decimals <= 7 and not any_size and abs(row[0]) < 1e7
-        form = f"z.{int(decimals)}f" if plain else ".4g"
-        estimate, lower, upper = (format(x, form) for x in row)
-        text = f"{estimate}  [{lower}, {upper}]".replace("-", "−").replace("inf", "∞")
-        if not np.isinf(row[1:]).all():
-            place = {"xycoords": ("axes fraction", "data"), "textcoords": "offset points"}
-            ax.annotate(text, (1, y), (gap, 0), va="center", fontsize="small", **place, **style)  # type: ignore[arg-type]

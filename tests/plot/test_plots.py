@@ -258,3 +258,20 @@ def test_labels_in_another_order_are_refused_and_hidden_units_are_counted():
         "c (no data)",
         "d",
     ]
+
+
+@pytest.mark.parametrize("layout", [None, "constrained"])
+def test_the_forests_numbers_stay_apart_and_inside_the_figure(layout):
+    fit = eb.fit(eb.Normal(-1e-4 * np.array(Y), se=1e-4 * np.array(SE)), eb.NormalPrior())
+    figure = Figure(layout=layout)
+    ax = eb.plot.forest(fit, ax=figure.add_subplot())
+    figure.draw_without_rendering()
+    boxes = [text.get_window_extent() for text in ax.texts]
+    assert len(boxes) == 18
+    assert max(box.x1 for box in boxes[:10]) < min(box.x0 for box in boxes[10:])
+    assert max(box.x1 for box in boxes) <= figure.bbox.x1
+
+
+def test_a_falling_transform_keeps_the_lower_limit_first():
+    ax = draw("forest", schools(), transform=jax.numpy.negative)
+    assert "−14.6  [−38.4, 2.9]" in [text.get_text() for text in ax.texts]

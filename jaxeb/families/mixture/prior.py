@@ -57,9 +57,6 @@ class MixturePrior(Prior):
     stretching_fields: ClassVar[Mapping[str, int]] = {}
     """The fields that are sizes on the link's scale, and their powers."""
 
-    is_centred_by_rule: ClassVar[bool] = False
-    """Whether its `mean` comes from a rough fit, and not from its own likelihood."""
-
     has_own_solver: ClassVar[bool] = False
     """Whether its search stops on a proven gap, and so takes no `optimizer`."""
 
@@ -142,11 +139,12 @@ class MixturePrior(Prior):
     def host_distribution(
         self, data: Observation, shift: np.ndarray, scale: np.ndarray
     ) -> HostMixture:
-        points, sds, weights = (np.asarray(x, float) for x in _tabulated(self))
+        points, sds, weights, free = (np.asarray(x, float) for x in _tabulated(self))
         used = weights > 0
         points = linked(data.domain, points[used])
         shift = shift + (1 - scale) * float(self.pivot(data.link)) if np.any(scale != 1) else shift
-        return HostMixture(shift, points, sds[used], weights[used] / weights.sum(), scale)
+        pinned = None if free.all() else free[used] == 0
+        return HostMixture(shift, points, sds[used], weights[used] / weights.sum(), scale, pinned)
 
     def for_users(self) -> Self:
         """A copy without what `fit` worked out from the fields' present values."""
@@ -193,12 +191,12 @@ class MixturePrior(Prior):
 
 @jax.jit
 def _tabulated(prior: MixturePrior) -> Sequence[Array]:
-    """Each component's centre, sd and weight."""
+    """Each component's centre, sd and weight, and 1 if it follows a unit's centre."""
     weights = prior.proportions()
     unit = jnp.where(prior.typical_sd > 0, prior.typical_sd, 1).astype(weights.dtype)
     components = prior.components(unit)
     sds = 0.0 if components.variances is None else unit * jnp.sqrt(components.variances)
-    return jnp.broadcast_arrays(components.points, sds, weights)
+    return jnp.broadcast_arrays(components.points, sds, weights, components.unpinned)
 
 
 def _limit(grid_name: str, size: int) -> None:
