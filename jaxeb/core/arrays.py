@@ -1,7 +1,7 @@
 """Turning what users hold into arrays of one float type and the right shape."""
 
 import math
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike as NumpyLike
 from jaxeb.core.frames import to_numpy
 from jaxeb.runtime.arrays import Shape, aligned_empty, is_traced, rearranged
 
-ArrayLike: TypeAlias = NumpyLike | Array
+type ArrayLike = NumpyLike | Array
 
 
 def float_type(*values: Any) -> np.dtype:

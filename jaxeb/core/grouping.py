@@ -9,7 +9,7 @@ from itertools import count
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy import sparse
+lazy from scipy import sparse
 
 from jaxeb.core.labels import as_list
 

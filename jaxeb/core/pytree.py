@@ -14,7 +14,7 @@ def static(**options: Any) -> Any:
     return dataclasses.field(metadata={"static": True}, **options)
 
 
-STORED: dict[str, type["Pytree"]] = {}
+STORED: dict[str, type[Pytree]] = {}
 """The classes that a saved file may hold, by the names that it gives them."""
 
 

@@ -68,7 +68,7 @@ class Plan(NamedTuple):
     kept: int
 
     @classmethod
-    def of(cls, fit: Fit, key: Any, level: ArrayLike, draws: int | None) -> "Plan":
+    def of(cls, fit: Fit, key: Any, level: ArrayLike, draws: int | None) -> Plan:
         """Check the user's settings, and choose the rest."""
         require_key(key)
         fit._units.require_data("Joint draws")

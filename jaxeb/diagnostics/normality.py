@@ -3,7 +3,7 @@
 import enum
 
 import numpy as np
-from scipy import special
+lazy from scipy import special
 
 from jaxeb.distributions.host import Floats
 

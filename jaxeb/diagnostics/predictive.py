@@ -9,7 +9,7 @@ from typing import NamedTuple, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from scipy import special
+lazy from scipy import special
 
 from jaxeb.distributions.host import (
     Floats,

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from typing import NamedTuple, Self
 
 import numpy as np
-from scipy import special
+lazy from scipy import special
 
 from jaxeb.diagnostics.predictive import Predictive, scattered
 from jaxeb.distributions.host import Floats, score_of

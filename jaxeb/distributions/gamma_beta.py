@@ -35,7 +35,7 @@ class LogGammaOrLogitBeta(Component):
         """The log density on the link's scale."""
         return incomplete.log_density(self.sign * (x - self.mode), self.a, self.b)
 
-    def widened(self, extra: Array) -> "LogGammaOrLogitBeta":
+    def widened(self, extra: Array) -> LogGammaOrLogitBeta:
         """About the same mean, with about `extra` more variance."""
         growth = extra / self.moments()[1]
         skew = 1 / self.a - (0 if self.b is None else 1 / self.b)

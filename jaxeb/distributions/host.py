@@ -5,14 +5,14 @@ axis.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple, Self, TypeAlias
+from typing import NamedTuple, Self
 
 import numpy as np
-from scipy import special
+lazy from scipy import special
 
 from jaxeb.distributions.links import FAR, LINKS
 
-Floats: TypeAlias = np.ndarray
+type Floats = np.ndarray
 
 HUGE = 1e12
 """A shape this large stands for infinity."""
@@ -20,7 +20,7 @@ HUGE = 1e12
 _LINKS: dict[str, tuple[Callable[[Floats], Floats], Callable[[Floats], Floats]]] = {
     "real": (np.positive, np.positive),
     "positive": (np.log, np.exp),
-    "probability": (special.logit, special.expit),
+    "probability": (lambda p: special.logit(p), lambda z: special.expit(z)),
 }
 _FARTHEST = 37.0  # the last score whose tail float64 holds
 _MARKS = 2.2 * np.sinh(np.linspace(-2.1, 2.1, 22))[:, None]  # scores, close together near 0
@@ -185,8 +185,8 @@ class HostMixture(NamedTuple):
         return draws if self.pinned is None else np.where(self.pinned[index], self.offset, draws)
 
 
-HostDistribution: TypeAlias = HostMixture | HostGammaOrBeta | HostTabulated
-HostThreshold: TypeAlias = HostNormal | HostStudent | HostGammaOrBeta
+type HostDistribution = HostMixture | HostGammaOrBeta | HostTabulated
+type HostThreshold = HostNormal | HostStudent | HostGammaOrBeta
 
 
 def score_of(below: Floats, above: Floats) -> Floats:

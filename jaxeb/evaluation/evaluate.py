@@ -4,7 +4,7 @@ import math
 import warnings
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any, TypeAlias, overload
+from typing import Any, overload
 
 import jax
 import numpy as np
@@ -24,8 +24,8 @@ from jaxeb.observations.base import Observation
 from jaxeb.runtime.arrays import Shape, is_traced
 from jaxeb.runtime.sharding import gathered
 
-Rule: TypeAlias = Callable[[Any], Any]
-Source: TypeAlias = ArrayLike | Prior | Callable[[Array], Array]
+type Rule = Callable[[Any], Any]
+type Source = ArrayLike | Prior | Callable[[Array], Array]
 
 
 @overload

@@ -143,7 +143,7 @@ def _shaped(name: str, value: Any, shape: Shape, meaning: str) -> Array:
         found = f"shape {array.shape}"
         if array.shape == shape:
             return array
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         found = f"a {type(value).__name__}"
     raise ValueError(
         f"`{name}` returned {found}. It sees one dataset at a time, and must return {meaning}, "

@@ -6,14 +6,13 @@ blocks. Each replicate's random numbers depend on its index alone, so neither af
 
 import math
 from functools import partial
-from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.sharding import Mesh, PartitionSpec
-from tqdm import tqdm
+lazy from tqdm import tqdm
 
 from jaxeb.core.functions import closes_over_tracer
 from jaxeb.evaluation.scoring import Experiment
@@ -24,7 +23,7 @@ from jaxeb.runtime.blocks import block_elements, largest_array
 from jaxeb.runtime.loops import zeros_like_result
 from jaxeb.runtime.threads import cores, in_order
 
-Tallies: TypeAlias = list[Tally]
+type Tallies = list[Tally]
 
 MAX_REPLICATES = 2**31 - 1
 _BLOCKS_PER_LAP = 64

@@ -68,7 +68,7 @@ class Truth(Pytree):
         """What is drawn once for the whole sweep."""
         return None
 
-    def per_point(self, common: Any) -> "Truth":
+    def per_point(self, common: Any) -> Truth:
         """What is then left to draw at each point."""
         return self
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from scipy import special
+lazy from scipy import special
 
 from jaxeb.diagnostics.heterogeneity import heterogeneity_of, with_known_se
 from jaxeb.diagnostics.predictive import Predictive

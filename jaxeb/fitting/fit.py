@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import optax
+lazy import optax
 
 from jaxeb.core.arrays import ArrayLike
 from jaxeb.core.checks import first_index, require
@@ -21,6 +21,7 @@ from jaxeb.model.learner import learner_for
 from jaxeb.model.prior import Prior
 from jaxeb.model.terms import COEFFICIENTS
 from jaxeb.model.units import Units
+from jaxeb.numerics.optimise import Optimizer
 from jaxeb.observations.base import Observation
 from jaxeb.runtime.arrays import is_traced
 from jaxeb.runtime.sharding import gathered
@@ -44,7 +45,7 @@ def fit(
     weights: ArrayLike | None = None,
     method: str | None = None,
     hyperprior: Hyperprior | None = None,
-    optimizer: optax.GradientTransformation | None = None,
+    optimizer: Optimizer | None = None,
 ) -> Fit:
     """Learn a prior from all the units, and give each unit its posterior.
 
@@ -125,7 +126,7 @@ def fit_quietly(
     prior: Prior,
     hyperprior: Hyperprior | None,
     method: str,
-    optimizer: optax.GradientTransformation | None,
+    optimizer: Optimizer | None,
     lone: ArrayLike | None = None,
 ) -> Fit:
     """`fit` for a matched prior and resolved options. A failure shows only in `status`.
@@ -148,7 +149,7 @@ def resolve_options(
     prior: Prior,
     method: str | None,
     hyperprior: Hyperprior | None,
-    optimizer: optax.GradientTransformation | None,
+    optimizer: Optimizer | None,
 ) -> tuple[str, Hyperprior | None]:
     """Check the settings, and give the method's name and the hyperprior as a pytree."""
     inner, seen = _outline(prior, units)

@@ -5,7 +5,7 @@ singly.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +19,7 @@ from jaxeb.runtime.arrays import aligned_empty
 from jaxeb.runtime.promotion import promoting
 from jaxeb.runtime.threads import in_order
 
-Exact: TypeAlias = Callable[[Units], Sequence[Array]]
+type Exact = Callable[[Units], Sequence[Array]]
 """Gives the scale on which each unit's errors are judged, and then its results."""
 
 _TOLERANCE = 0.004  # on that scale

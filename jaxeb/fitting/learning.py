@@ -3,11 +3,10 @@
 import sys
 from typing import Any
 
-import chex
 import jax
 import jax.numpy as jnp
-import optax
 from jax import Array
+lazy import chex
 
 from jaxeb.core.checks import passes
 from jaxeb.core.status import Status
@@ -17,6 +16,7 @@ from jaxeb.model.hyperpriors import Hyperprior
 from jaxeb.model.learner import FittedPrior, Options, learner_for
 from jaxeb.model.prior import Prior
 from jaxeb.model.units import Units
+from jaxeb.numerics.optimise import Optimizer
 from jaxeb.runtime.arrays import cut_on_host, is_traced
 from jaxeb.runtime.batching import over_datasets
 
@@ -47,7 +47,7 @@ def learn_one(
     lone: Array | None,
     hyperprior: Hyperprior | None,
     method: str,
-    optimizer: optax.GradientTransformation | None,
+    optimizer: Optimizer | None,
 ) -> tuple[Array, Prior, FittedPrior]:
     """The status, the prior filled in, and all that was learned."""
     chex.assert_rank(units.data.observed, 1)

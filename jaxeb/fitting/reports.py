@@ -2,11 +2,11 @@
 
 import html
 import textwrap
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
-Report: TypeAlias = list[str | list[list[str]]]
+type Report = list[str | list[list[str]]]
 """A table is a list of columns, each of which starts with its title."""
 
 _WIDTH = 100
@@ -55,10 +55,8 @@ def numbers(columns: dict[str, Any]) -> list[list[str]]:
     with np.errstate(all="ignore"):
         needed = 2 + np.ceil(np.log10(np.maximum(abs(lower), abs(upper)) / (upper - lower)))
     digits = np.clip(np.where(np.isfinite(needed), needed, 0), 4, 8).astype(int)
+    shown = lambda name: np.minimum(digits, 4) if name == "sd" else digits
     return [
-        [
-            _LIMITS.get(name, name),
-            *map(as_text, np.ravel(x), np.minimum(digits, 4) if name == "sd" else digits),
-        ]
+        [_LIMITS.get(name, name), *map(as_text, np.ravel(x), shown(name), strict=True)]
         for name, x in columns.items()
     ]

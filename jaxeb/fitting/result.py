@@ -161,7 +161,7 @@ class Fit(RoutedFit, stored_as="Fit"):
         scale_offset: ArrayLike | None = None,
         clusters: Any = None,
         weights: ArrayLike | None = None,
-    ) -> "Fit":
+    ) -> Fit:
         """A `Fit` for new units, which keeps the uncertainty about the prior without refitting.
 
         Args:
@@ -225,7 +225,7 @@ class Fit(RoutedFit, stored_as="Fit"):
     def _repr_html_(self) -> str:
         return as_html(self._report())
 
-    def _without_data(self) -> "Fit":
+    def _without_data(self) -> Fit:
         """A copy with no units, which still predicts."""
         nothing = (slice(None),) * self.status.ndim + (slice(0),)
         mean, sd = pick((self.mean, self.sd), nothing)

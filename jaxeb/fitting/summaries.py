@@ -122,7 +122,7 @@ class Dataset(Pytree):
         raw = lax.stop_gradient(jnp.where(data.entries_observed, data.raw, jnp.nan))
         return raw, jnp.where(jnp.isnan(tail), tail, lower), jnp.where(jnp.isnan(tail), tail, upper)
 
-    def for_draws(self, key: Array, training: Units | None) -> "Dataset":
+    def for_draws(self, key: Array, training: Units | None) -> Dataset:
         """A copy to call `draws` on. `training` is None if the prior came from these units."""
         training = self._as_learned(training or self.units)
         return self._replace(learned=self.learned.for_draws(key, training))

@@ -6,7 +6,6 @@ from typing import Any
 
 import jax
 import numpy as np
-import optax
 
 from jaxeb.core.arrays import ArrayLike
 from jaxeb.core.grouping import group_rows
@@ -20,6 +19,7 @@ from jaxeb.groups.result import GroupedFit, require_rows
 from jaxeb.model.hyperpriors import Hyperprior
 from jaxeb.model.prior import Prior
 from jaxeb.model.units import Units
+from jaxeb.numerics.optimise import Optimizer
 from jaxeb.observations.base import Observation
 from jaxeb.runtime.arrays import is_traced
 from jaxeb.runtime.batching import CPU_OPTIONS
@@ -40,7 +40,7 @@ def fit_groups(
     weights: ArrayLike | None = None,
     method: str | None = None,
     hyperprior: Hyperprior | None = None,
-    optimizer: optax.GradientTransformation | None = None,
+    optimizer: Optimizer | None = None,
 ) -> GroupedFit:
     """Fit a long table, with one dataset per label. Each group learns its own prior.
 

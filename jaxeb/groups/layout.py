@@ -6,17 +6,15 @@ that wastes little, and many groups fill many tiles of one shape.
 
 import sys
 from collections.abc import Iterable, Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
-from tqdm import tqdm
+lazy from tqdm import tqdm
 
 from jaxeb.core.grouping import Grouping
 from jaxeb.model.units import Units
 from jaxeb.runtime.arrays import aligned_empty
-
-Tree = TypeVar("Tree")
 
 _LARGEST_TILE = 2**17  # cells
 _SMALLEST_TILE = 256  # cells
@@ -49,7 +47,7 @@ class Tile:
         """The row in each of those cells."""
         return self._grouping.rows(self.groups)
 
-    def gather(self, table: Tree) -> Tree:
+    def gather[Tree](self, table: Tree) -> Tree:
         """This tile's part of columns that `Layout.arranged` gave, padded with zeros."""
         starts, filled = self._grouping.starts[self.lines], self.filled
 
@@ -123,7 +121,7 @@ class Layout:
             self.tile_of[tile.groups] = number
             self.line_of[tile.groups] = np.arange(len(tile.groups))
 
-    def arranged(self, table: Tree) -> Tree:
+    def arranged[Tree](self, table: Tree) -> Tree:
         """Columns with each group's rows together, and room at the end for the widest tile.
 
         One pass over shuffled rows is faster than a pass for each tile.
@@ -154,7 +152,7 @@ class Layout:
         lines = firsts[self.tile_of] + self.line_of
         return jax.tree.map(lambda *tiles: np.concatenate(jax.device_get(tiles))[lines], *parts)
 
-    def with_progress(self, results: Iterable[Tree]) -> Iterator[Tree]:
+    def with_progress[Tree](self, results: Iterable[Tree]) -> Iterator[Tree]:
         """Pass on a result for each tile, with a bar on a terminal if they take long."""
         style = {"unit": " rows", "unit_scale": True, "leave": False, "disable": None}
         with tqdm(total=self.rows, delay=_QUIET_SECONDS, **style) as bar:

@@ -163,7 +163,7 @@ class GroupedFit(Mapping[Any, Fit]):
         scale_offset: ArrayLike | None = None,
         clusters: Any = None,
         weights: ArrayLike | None = None,
-    ) -> "GroupedFit":
+    ) -> GroupedFit:
         """A `GroupedFit` for new rows of the fitted groups, without refitting.
 
         Args:
@@ -265,7 +265,7 @@ class GroupedFit(Mapping[Any, Fit]):
         units = self._layout.tiles[number].units(self._table)
         return self._fits[number]._replace(_units=units if self._layout.rows else units.emptied())
 
-    def _without_data(self) -> "GroupedFit":
+    def _without_data(self) -> GroupedFit:
         """A copy with the groups' priors and no rows, which still predicts."""
         none = np.zeros(len(self), np.intp)
         grouping = Grouping(self.labels, none, none, None)
@@ -278,7 +278,7 @@ class GroupedFit(Mapping[Any, Fit]):
     def _each(self, member: Callable[..., Any], *per_tile: Any) -> Iterator[Any]:
         """`member(fit, *own)` for each tile's fit, and its own part of each argument."""
         self._rows.require_data("That result")
-        results = map(member, map(self._whole, range(len(self._fits))), *per_tile)
+        results = map(member, map(self._whole, range(len(self._fits))), *per_tile, strict=True)
         return self._layout.with_progress(map(jax.device_get, results))
 
     def _per_row(self, member: Callable[..., Any], *per_tile: Any) -> Any:

@@ -1,7 +1,7 @@
 """Which clusters each unit belongs to, as integer codes."""
 
 from collections.abc import Sequence
-from typing import Any, Self, TypeAlias
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +17,7 @@ from jaxeb.numerics.weighting import Weighting
 from jaxeb.observations.base import Observation
 from jaxeb.runtime.arrays import is_traced, rearranged
 
-ClusterLabels: TypeAlias = tuple[np.ndarray | None, ...]
+type ClusterLabels = tuple[np.ndarray | None, ...]
 """For each level, the label of each code; None where the labels are their own codes."""
 
 UNUSED = np.iinfo(np.int32).max

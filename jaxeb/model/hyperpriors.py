@@ -1,7 +1,6 @@
 """Beliefs about the spread."""
 
 from collections.abc import Callable
-from typing import TypeAlias
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -12,7 +11,7 @@ from jaxeb.core.checks import Check, passes, require
 from jaxeb.numerics.special import reciprocal
 from jaxeb.numerics.weighting import Weighting
 
-Hyperprior: TypeAlias = Callable[[Array], Array]
+type Hyperprior = Callable[[Array], Array]
 
 
 def half_normal(scale: ArrayLike) -> Hyperprior:

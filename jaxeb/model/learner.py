@@ -1,9 +1,8 @@
 """Which code learns a prior from which data, and what it must remember."""
 
 import dataclasses
-from typing import Any, ClassVar, NamedTuple, TypeAlias
+from typing import Any, ClassVar, NamedTuple
 
-import optax
 from jax import Array, lax
 
 from jaxeb.core.pytree import Pytree
@@ -12,10 +11,11 @@ from jaxeb.model.hyperpriors import Hyperprior
 from jaxeb.model.prior import Prior
 from jaxeb.model.terms import Terms
 from jaxeb.model.units import Units
+from jaxeb.numerics.optimise import Optimizer
 from jaxeb.observations.base import Observation
 from jaxeb.runtime.blocks import largest_array
 
-Intervals: TypeAlias = dict[str, tuple[Array, Array, Array]]
+type Intervals = dict[str, tuple[Array, Array, Array]]
 
 
 class FittedPrior(Pytree):
@@ -51,7 +51,7 @@ class FittedPrior(Pytree):
         """Whether, if it was learned from merged units, it must be `finished` on the real ones."""
         return False
 
-    def finished(self, units: Units) -> tuple["FittedPrior", dict[str, Array], Array]:
+    def finished(self, units: Units) -> tuple[FittedPrior, dict[str, Array], Array]:
         """A copy that has gone on to these units' peak, its changed fields, and if it got there."""
         raise NotImplementedError
 
@@ -91,11 +91,11 @@ class FittedPrior(Pytree):
         """One joint draw of all the units' θ."""
         raise NotImplementedError
 
-    def without_data(self) -> "FittedPrior":
+    def without_data(self) -> FittedPrior:
         """A copy that holds no unit's own values."""
         return self
 
-    def for_draws(self, key: Array, training: Units) -> "FittedPrior":
+    def for_draws(self, key: Array, training: Units) -> FittedPrior:
         """A copy to call `draws` on, if the prior's error is worked out only when it is needed."""
         return self
 
@@ -113,7 +113,7 @@ class Options(NamedTuple):
     """The user's settings, and the most units that a dataset may have."""
 
     hyperprior: Hyperprior | None
-    optimizer: optax.GradientTransformation | None
+    optimizer: Optimizer | None
     length: int
 
 

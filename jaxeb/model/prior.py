@@ -317,7 +317,7 @@ class Prior(Pytree):
         _match("cluster_variance", fields, "clusters", clusters)
         return self._replace(**fields)
 
-    def suited_to(self, data: Observation) -> "Prior":
+    def suited_to(self, data: Observation) -> Prior:
         """The prior that stands for this one with such data."""
         return self
 

@@ -94,7 +94,7 @@ class Units(Pytree, stored_as="units"):
         """The names of the columns that a learned prior's entries follow, if they had any."""
         return self.names or self.data._columns
 
-    def named_like(self, other: "Units") -> Self:
+    def named_like(self, other: Units) -> Self:
         """A copy with the names and labels that a transformation has forgotten."""
         data = self.data._replace(_columns=other.data._columns)
         return self._replace(data=data, **{name: getattr(other, name) for name in NAMES})

@@ -6,12 +6,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import optax
 from jax import Array, lax
 
 from jaxeb.numerics.factors import eigh
 from jaxeb.numerics.linalg import diagonal, inverse_cholesky, matmul, solve
-from jaxeb.numerics.optimise import Survey, minimise, stateless
+from jaxeb.numerics.optimise import Optimizer, Survey, minimise, stateless
 from jaxeb.runtime.promotion import promoting
 
 _HALVINGS = 40
@@ -40,7 +39,7 @@ def climb(
     value: Callable[[Array], Array],
     start: Array,
     bounds: tuple[Any, Any] = (-jnp.inf, jnp.inf),
-    optimizer: optax.GradientTransformation | None = None,
+    optimizer: Optimizer | None = None,
     skip: Array | bool = False,
     origin: Array | float = 0.0,
 ) -> tuple[Array, Array]:
@@ -77,7 +76,7 @@ def descend(
     newton_step: Callable[[Array], tuple[Array, Array, Array]],
     start: Array,
     bounds: tuple[Any, Any] = (-jnp.inf, jnp.inf),
-    optimizer: optax.GradientTransformation | None = None,
+    optimizer: Optimizer | None = None,
     skip: Array | bool = False,
 ) -> tuple[Array, Array]:
     """As `climb`, for a loss. `newton_step` gives its value, its gradient, and that step.

@@ -16,7 +16,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from numpy.polynomial.hermite_e import hermegauss
-from scipy import special
+lazy from scipy import special
+lazy from scipy.stats import qmc
 
 from jaxeb.core.pytree import Pytree, static
 from jaxeb.numerics.linalg import matmul
@@ -225,8 +226,6 @@ def even_levels(dimensions: int, count: int) -> np.ndarray:
 @functools.cache
 def normal_points(dimensions: int, count: int, skip: int = 0) -> np.ndarray:
     """Quasi-random normal points, mirrored and whitened to integrate every cubic exactly."""
-    from scipy.stats import qmc  # slow to import, and rarely needed
-
     draws = qmc.MultivariateNormalQMC(np.zeros(dimensions), seed=0).random(
         2 ** math.ceil(math.log2((skip + count) // 2))
     )

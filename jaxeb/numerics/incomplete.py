@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from scipy.special import roots_jacobi
+lazy from scipy.special import roots_jacobi
 
 from jaxeb.numerics.special import expm1, log1p, normal_tail_and_density
 from jaxeb.numerics.stirling import HALF_LOG_TWO_PI, stirling_remainder
@@ -27,8 +27,8 @@ def _rule(points: int, power: float) -> np.ndarray:
     return np.column_stack([nodes + 1, weights / (1 - nodes) ** power]) / 2
 
 
-# By the float type's size: the fall in log density to integrate over, and the rule for it.
-_RULES = {4: (18.0, _rule(6, 10)), 8: (36.0, _rule(24, 4))}
+# By the float type's size: the fall in log density to integrate over, and `_rule`'s arguments.
+_RULES = {4: (18.0, 6, 10), 8: (36.0, 24, 4)}
 
 
 def relative_logs(z: Array, a: Array, b: Array | None) -> tuple[Array, Array, Array]:
@@ -103,7 +103,8 @@ def _outer_tail(z: Array, a: Array, b: Array | None) -> tuple[Array, Array, Arra
         rarer = select(x < rest, (outward, a + 2 * below, x), (-outward, b + 2 * ~below, rest))
         integrand = _Integrand(*rarer, a + b + 2)
 
-    depth, rule = _RULES[z.dtype.itemsize]
+    depth, points, power = _RULES[z.dtype.itemsize]
+    rule = _rule(points, power)
     variance = lax.stop_gradient(1 / (a + 1) + inverse_b / (1 + inverse_b))
     length = _distance_to_fall(lax.stop_gradient(integrand), depth, variance)
 

@@ -4,10 +4,10 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-import optax
 from jax import Array, lax
+lazy import optax
 
-from jaxeb.numerics.optimise import Survey, minimise
+from jaxeb.numerics.optimise import Optimizer, Survey, minimise
 from jaxeb.numerics.roots import Bracket, safeguard
 
 
@@ -61,7 +61,7 @@ def maximise(
     slope: Callable[[Array], Array],
     start: Array,
     bounds: tuple[Array, Array],
-    optimizer: optax.GradientTransformation | None,
+    optimizer: Optimizer | None,
     skip: Array,
 ) -> Maximum:
     """Climb from `start` to a maximum within `bounds`. Not differentiable.

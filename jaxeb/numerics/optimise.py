@@ -1,22 +1,22 @@
 """The one loop through which an optax transformation moves towards a minimum."""
 
 from collections.abc import Callable
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
-import chex
 import jax.numpy as jnp
-import optax
 from jax import Array, lax
+lazy import chex
+lazy import optax
 
 from jaxeb.runtime.loops import remembered
 
-Place = TypeVar("Place")
+type Optimizer = optax.GradientTransformation
 
 _OWN_STEPS = 200
 _OTHER_STEPS = 5000  # room for first-order optimisers
 
 
-class Survey(NamedTuple, Generic[Place]):
+class Survey[Place](NamedTuple):
     """What a search sees from one place.
 
     Attributes:
@@ -33,12 +33,12 @@ class Survey(NamedTuple, Generic[Place]):
     settle: Callable[[Array, Any, Array], tuple[Place, Array]]
 
 
-def minimise(
+def minimise[Place](
     survey: Callable[[Place], Survey[Place]],
     start: Place,
     x: Array,
     own: optax.GradientTransformationExtraArgs,
-    optimizer: optax.GradientTransformation | None = None,
+    optimizer: Optimizer | None = None,
     skip: Array | bool = False,
 ) -> Place:
     """Step from `start` until the survey says to stop. Not differentiable.

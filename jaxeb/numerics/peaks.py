@@ -4,10 +4,10 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-import optax
 from jax import Array, lax
 
 from jaxeb.numerics.newton import Maximum, maximise
+from jaxeb.numerics.optimise import Optimizer
 from jaxeb.runtime.loops import batch_max, remembered, select, write_row
 
 _SPACING = 0.6
@@ -39,7 +39,7 @@ def find_peaks(
     span: tuple[Array, Array],
     limits: tuple[Array, Array],
     *,
-    optimizer: optax.GradientTransformation | None,
+    optimizer: Optimizer | None,
     skip: Array,
     depth: Array | float = 0.0,
 ) -> Peaks:

@@ -1,17 +1,15 @@
 """Maximising a costly log likelihood of a few variables, with one gradient for each step."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-import optax
 from jax import Array
+lazy import optax
 
 from jaxeb.numerics.linalg import diagonal, inverse_cholesky, matmul, solve
-from jaxeb.numerics.optimise import Survey, minimise
+from jaxeb.numerics.optimise import Optimizer, Survey, minimise
 from jaxeb.runtime.loops import select
-
-Carried = TypeVar("Carried")
 
 _LONGEST = 2.0  # step in any variable
 _SHORT = 0.3  # after a longer step, what the secants showed is out of date
@@ -77,12 +75,12 @@ def bounded_bfgs(bounds: tuple[Any, Any]) -> optax.GradientTransformationExtraAr
     return optax.GradientTransformationExtraArgs(init, update)
 
 
-def quasi_newton(
+def quasi_newton[Carried](
     sight: Callable[[Array, Carried], tuple[Sighting, Carried]],
     start: tuple[Array, Carried],
     bounds: tuple[Any, Any],
     tolerance: Array,
-    optimizer: optax.GradientTransformation | None,
+    optimizer: Optimizer | None,
     skip: Array,
 ) -> tuple[Array, Carried, Array]:
     """The minimum, what was carried there, and whether it was reached. Not differentiable.

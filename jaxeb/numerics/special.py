@@ -8,8 +8,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy.special
 from jax import Array
+lazy import scipy.special
 
 from jaxeb.runtime.promotion import promoting
 

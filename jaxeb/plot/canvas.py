@@ -1,9 +1,12 @@
 """What the plots share: their axes, their text, and what they require of a fit."""
 
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+lazy import matplotlib.pyplot as plt
+lazy from matplotlib.axes import Axes
+lazy from matplotlib.lines import Line2D
 
 from jaxeb.core.status import Status
 from jaxeb.fitting.printing import counted
@@ -13,32 +16,27 @@ from jaxeb.observations.base import Observation
 from jaxeb.runtime.arrays import is_traced
 from jaxeb.runtime.sharding import gathered
 
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-
 RAW, FITTED, PRIOR = "0.6", "#0072b2", "#d55e00"  # told apart with any colour vision
 
 AS_TYPED: dict[str, Any] = {"parse_math": False, "usetex": False}
 NO_PRIOR = "Not pooled: too few units to learn the prior, or an infinite spread"
 
 
-def axes(ax: "Axes | None", size: tuple[float, float] = (6.4, 4.4)) -> "Axes":
+def axes(ax: Axes | None, size: tuple[float, float] = (6.4, 4.4)) -> Axes:
     """The user's axes, or those of a new figure of this size in inches."""
     try:
-        from matplotlib.axes import Axes
+        given = isinstance(ax, Axes)  # the first use of matplotlib
     except ImportError as error:
         raise ImportError('`eb.plot` needs matplotlib: `pip install "jaxeb[plot]"`.') from error
     if ax is None:
-        import matplotlib.pyplot as plt
-
         ax = plt.subplots(figsize=size, layout="constrained")[1]
         ax.spines[["top", "right"]].set_visible(False)
-    if not isinstance(ax, Axes):
+    elif not given:
         raise ValueError(f"`ax` is a {type(ax).__name__}: it must be one matplotlib `Axes`.")
     return ax
 
 
-def legend(ax: "Axes", entries: Sequence[tuple[Any, str]], **options: Any) -> None:
+def legend(ax: Axes, entries: Sequence[tuple[Any, str]], **options: Any) -> None:
     """A legend of (artist, name) pairs. Given the names, matplotlib would drop or typeset some."""
     options = {"edgecolor": "none", "fontsize": "small", "loc": "best"} | options
     box = ax.legend([artist for artist, _ in entries], ["name"] * len(entries), **options)
@@ -46,7 +44,7 @@ def legend(ax: "Axes", entries: Sequence[tuple[Any, str]], **options: Any) -> No
         text.set(text=name, **AS_TYPED)
 
 
-def remark(ax: "Axes", text: str) -> None:
+def remark(ax: Axes, text: str) -> None:
     """A line above the axes, which leaves the centred title to the user."""
     ax.set_title(text, loc="left", fontsize="small", color="0.3", wrap=True)
 
@@ -146,7 +144,5 @@ def dots(n: int) -> dict[str, Any]:
 
 def swatch(colour: str, **style: Any) -> Any:
     """A legend's marker, legible however faint the points are."""
-    from matplotlib.lines import Line2D
-
     style = {"marker": "o", "linestyle": "none"} | style
     return Line2D([], [], color=colour, **style)

@@ -1,10 +1,11 @@
 """Pictures that set the fitted prior beside the data."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import numpy as np
-from scipy import special
+lazy from matplotlib.axes import Axes
+lazy from scipy import special
 
 from jaxeb.diagnostics.predictive import Predictive
 from jaxeb.diagnostics.residuals import Residuals, one_per_unit, unit_count
@@ -23,9 +24,6 @@ from jaxeb.observations.base import Observation
 from jaxeb.plot import canvas
 from jaxeb.plot.canvas import FITTED, PRIOR, RAW
 
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-
 _MOST_TICKS = 100
 _CELLS = 400  # along the prior's curve
 _MICROSECONDS = 5e5  # what a curve's average over the units may take
@@ -34,7 +32,7 @@ _HEADROOM = 1.25  # for the legend
 _BAND = 0.99
 
 
-def prior(fit: Fit, *, bins: int | None = None, ax: "Axes | None" = None) -> "Axes":
+def prior(fit: Fit, *, bins: int | None = None, ax: Axes | None = None) -> Axes:
     """Draw the fitted prior over a histogram of the raw estimates.
 
     The raw estimates are noisy, so the prior should be narrower than they are. What should match
@@ -139,7 +137,7 @@ def _expected_shares(fit: Fit, model: Predictive, edges: np.ndarray) -> np.ndarr
 
 
 def _draw_prior(
-    ax: "Axes", fit: Fit, model: Predictive, edges: np.ndarray, top: float, entries: list[Any]
+    ax: Axes, fit: Fit, model: Predictive, edges: np.ndarray, top: float, entries: list[Any]
 ) -> float:
     """Add the prior's curve and stems, and their legend. Returns the height that they need."""
     law, k, data = model.prior, len(model.rows), model.data
@@ -201,7 +199,7 @@ def _prior_shares(
 
 
 def _draw_stems(
-    ax: "Axes",
+    ax: Axes,
     model: Predictive,
     points: np.ndarray,
     weights: np.ndarray,
@@ -224,7 +222,7 @@ def _draw_stems(
     return heights.max()
 
 
-def residuals(fit: Fit, *, ax: "Axes | None" = None) -> "Axes":
+def residuals(fit: Fit, *, ax: Axes | None = None) -> Axes:
     """Draw the predictive residuals against the normal quantiles that they should follow.
 
     A residual is Φ⁻¹ of the chance, under the fitted prior, of data below the unit's own. Ends

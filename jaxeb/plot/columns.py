@@ -1,20 +1,18 @@
 """Columns of estimates and their limits, written beside a plot."""
 
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any
 
 import numpy as np
+lazy from matplotlib.axes import Axes
 
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-
-Column: TypeAlias = list[tuple[float, np.ndarray]]
+type Column = list[tuple[float, np.ndarray]]
 """Each row's height, and its estimate and limits."""
 
 _GAP = 10  # points
 _MOST = 0.6  # of the width of a user's axes
 
 
-def write_beside(ax: "Axes", columns: dict[str | None, Column], any_size: bool) -> None:
+def write_beside(ax: Axes, columns: dict[str | None, Column], any_size: bool) -> None:
     """Write each column in its colour. If the figure makes no room, the axes give up theirs."""
     figure: Any = ax.get_figure()
     points, taken, notes = 72 / figure.dpi, 0.0, []

@@ -1,19 +1,17 @@
 """Curves from the results of `evaluate`."""
 
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any
 
 import numpy as np
+lazy from matplotlib.axes import Axes
 
 from jaxeb.core.checks import probability
 from jaxeb.evaluation.result import Evaluation
 from jaxeb.plot import canvas
 from jaxeb.runtime.arrays import is_traced
 
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-
-Results: TypeAlias = Evaluation | Mapping[Any, Evaluation]
+type Results = Evaluation | Mapping[Any, Evaluation]
 
 _MOST_MARKERS = 30
 _DASHES = ("-", "--", "-.", ":")  # rules that coincide stay visible, in grey print too
@@ -24,8 +22,8 @@ def risk(
     x: Iterable[Any] | None = None,
     *,
     relative_to: Any = None,
-    ax: "Axes | None" = None,
-) -> "Axes":
+    ax: Axes | None = None,
+) -> Axes:
     """Draw each rule's total risk along a sweep or, without a sweep, each unit's risk.
 
     The shading is two Monte Carlo standard errors each way.
@@ -63,8 +61,8 @@ def coverage(
     x: Iterable[Any] | None = None,
     *,
     level: float = 0.95,
-    ax: "Axes | None" = None,
-) -> "Axes":
+    ax: Axes | None = None,
+) -> Axes:
     """Draw each rule's mean coverage along a sweep or, without a sweep, each unit's coverage.
 
     The shading is two Monte Carlo standard errors each way. Rules with no intervals are left out.
@@ -142,14 +140,14 @@ def _positions(x: Iterable[Any] | None, n: int, swept: bool) -> tuple[np.ndarray
 
 
 def _draw(
-    ax: "Axes | None",
+    ax: Axes | None,
     named: dict[Any, Evaluation],
     curves: dict[Any, np.ndarray],
     x: Iterable[Any] | None,
     swept: bool,
     label: str,
     level: float | None = None,
-) -> "Axes":
+) -> Axes:
     n = next(iter(curves.values())).shape[1]
     places, ticks = _positions(x, n, swept)
     ax, order, entries = canvas.axes(ax), np.argsort(places, kind="stable"), []

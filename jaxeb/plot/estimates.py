@@ -1,9 +1,12 @@
 """Raw estimates against shrunken ones."""
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import numpy as np
+lazy from matplotlib.axes import Axes
+lazy from matplotlib.collections import LineCollection
+lazy from scipy.optimize import isotonic_regression
 
 from jaxeb.diagnostics.predictive import rough
 from jaxeb.fitting.printing import counted
@@ -12,9 +15,6 @@ from jaxeb.fitting.verdict import has_prior
 from jaxeb.observations.base import Observation
 from jaxeb.plot import canvas
 from jaxeb.plot.canvas import AS_TYPED, FITTED, PRIOR, RAW
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
 
 _MOST_LINES = 40
 _EXTREMES = [0, 1, 2, -3, -2, -1]
@@ -26,8 +26,8 @@ def shrinkage(
     *,
     labels: Iterable[Any] | None = None,
     style: Literal["lines", "points"] | None = None,
-    ax: "Axes | None" = None,
-) -> "Axes":
+    ax: Axes | None = None,
+) -> Axes:
     """Draw each observed unit's raw estimate against its shrunken one.
 
     Args:
@@ -83,9 +83,7 @@ def shrinkage(
     return ax
 
 
-def _lines(ax: "Axes", raw: np.ndarray, mean: np.ndarray, tags: list[Any]) -> None:
-    from matplotlib.collections import LineCollection
-
+def _lines(ax: Axes, raw: np.ndarray, mean: np.ndarray, tags: list[Any]) -> None:
     style, sides = canvas.dots(len(raw)), np.tile([0, 1], (len(raw), 1))
     segments: Any = np.stack([sides, np.stack([raw, mean], axis=1)], axis=-1)
     faint = {"alpha": 0.6 * style["alpha"] ** 2, "rasterized": style["rasterized"]}
@@ -103,7 +101,7 @@ def _lines(ax: "Axes", raw: np.ndarray, mean: np.ndarray, tags: list[Any]) -> No
     _name(ax, [(text, 0, y) for text, y, _ in tags], side=0)
 
 
-def _name(ax: "Axes", tags: list[Any], side: int) -> None:
+def _name(ax: Axes, tags: list[Any], side: int) -> None:
     """Write each (text, x, y) in the left (0) or right (1) margin, with a line to its point."""
     tags = sorted(tags, key=lambda tag: tag[2], reverse=True)[::-1]  # ties read downwards
     ax.autoscale_view()
@@ -117,14 +115,12 @@ def _name(ax: "Axes", tags: list[Any], side: int) -> None:
 
 def _spread(wanted: np.ndarray, gap: float) -> np.ndarray:
     """The places between 0 and 1, at least `gap` apart, nearest to these sorted ones."""
-    from scipy.optimize import isotonic_regression
-
     steps = np.arange(len(wanted)) * min(gap, 1 / len(wanted))
     return np.clip(isotonic_regression(wanted - steps).x, 0, 1 - steps[-1]) + steps
 
 
 def _points(
-    ax: "Axes", raw: np.ndarray, mean: np.ndarray, tags: list[Any], groups: list[Any]
+    ax: Axes, raw: np.ndarray, mean: np.ndarray, tags: list[Any], groups: list[Any]
 ) -> list[tuple[Any, str]]:
     entries = []
     for members, shade, name in groups:

@@ -1,8 +1,7 @@
 """The funnel plot."""
 
-from typing import TYPE_CHECKING
-
 import numpy as np
+lazy from matplotlib.axes import Axes
 
 from jaxeb.diagnostics.predictive import scattered
 from jaxeb.fitting.printing import counted
@@ -11,14 +10,11 @@ from jaxeb.fitting.verdict import follows_precision, is_checkable, residuals_of
 from jaxeb.plot import canvas
 from jaxeb.plot.canvas import FITTED, PRIOR, RAW
 
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-
 _MOST_DOTS = 20_000
 _PER_BIN = 15
 
 
-def funnel(fit: Fit, *, ax: "Axes | None" = None) -> "Axes":
+def funnel(fit: Fit, *, ax: Axes | None = None) -> Axes:
     """Draw the raw and shrunken estimates against their precision, the most precise at the top.
 
     A line joins the averages of the raw estimates at each precision. If it leans, the effects

@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+lazy from matplotlib import ticker
+lazy from matplotlib.axes import Axes
 
 from jaxeb.core.arrays import ArrayLike
 from jaxeb.fitting.findings import typical_new_unit
@@ -15,9 +17,6 @@ from jaxeb.fitting.verdict import has_prior
 from jaxeb.plot import canvas
 from jaxeb.plot.canvas import AS_TYPED, FITTED, PRIOR, RAW
 from jaxeb.plot.columns import write_beside
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
 
 _MOST_ROWS = 60  # that can each have a label
 _MOST_BARS = 20_000  # far more than there are pixels
@@ -33,8 +32,8 @@ def forest(
     sort: bool | None = None,
     transform: Callable[[np.ndarray], np.ndarray] | None = None,
     no_effect: float | None = 0.0,
-    ax: "Axes | None" = None,
-) -> "Axes":
+    ax: Axes | None = None,
+) -> Axes:
     """Draw each unit's raw and shrunken intervals, then the pooled and prediction intervals.
 
     The pooled interval is for the prior's centre, if all the units share one. The prediction
@@ -143,10 +142,8 @@ def _transformed(function: Callable[[np.ndarray], Any], rows: np.ndarray) -> np.
     return np.concatenate([rows[:1], np.sort(rows[1:], axis=0)])
 
 
-def _ratio_ticks(ax: "Axes") -> None:
+def _ratio_ticks(ax: Axes) -> None:
     """Plain numbers, however short or long the log axis is."""
-    from matplotlib import ticker
-
     low, high = ax.get_xlim()
     ticks: Any = ticker.LogLocator(subs=(1, 2, 5) if high < 500 * low else (1,))
     if high < 8 * low:
@@ -179,7 +176,7 @@ def _summaries(fit: Fit, level: float) -> dict[str, np.ndarray]:
     return rows | {name: _rows(new.mean, *new.interval(level))[:, 0]}
 
 
-def _set_limits(ax: "Axes", raw: np.ndarray, shrunken: np.ndarray, summaries: list[Any]) -> None:
+def _set_limits(ax: Axes, raw: np.ndarray, shrunken: np.ndarray, summaries: list[Any]) -> None:
     """Show every estimate and every observed unit's shrunken interval, and most of the rest."""
     scale = ax.xaxis.get_transform()
 
@@ -197,7 +194,7 @@ def _set_limits(ax: "Axes", raw: np.ndarray, shrunken: np.ndarray, summaries: li
 
 
 def _bars(
-    ax: "Axes", y: np.ndarray, rows: np.ndarray, colour: str, dots: dict[str, Any], **lines: Any
+    ax: Axes, y: np.ndarray, rows: np.ndarray, colour: str, dots: dict[str, Any], **lines: Any
 ) -> None:
     """Estimates on their intervals, with arrows for what lies off the axis."""
     left, right = ax.get_xlim()
@@ -213,7 +210,7 @@ def _bars(
             ax.plot(ends, heights, marker, color=colour, markersize=5, clip_on=False, zorder=3)
 
 
-def _summary(ax: "Axes", y: float, row: np.ndarray, diamond: float) -> None:
+def _summary(ax: Axes, y: float, row: np.ndarray, diamond: float) -> None:
     left, right = ax.get_xlim()
     if diamond and left <= row[1] < row[2] <= right:
         ax.fill(row[[1, 0, 2, 0]], y + diamond * np.array([0, 1, 0, -1]), color=PRIOR, lw=0.5)

@@ -37,7 +37,7 @@ class LinearModels(Pytree):
     coef: Array
     variances: SampleVariance
     _solution: Array
-    _factor: "_Factor"
+    _factor: _Factor
     _names: tuple[Hashable, ...] = static()
 
     def test(self, contrast: Any, *, covariates: ArrayLike | None = None) -> ModeratedT:
@@ -119,7 +119,7 @@ def linear_models(
         raise ValueError(f"`design` has {design.shape[1]} columns; the limit is {MAX_COLUMNS}.")
     given = np.ones(len(design), dtype) if weights is None else as_float("weights", weights, dtype)
     # Rows with the same samples and weights share one factorisation.
-    are_alike = given.ndim < 2 and not is_traced(y) and not np.isnan(y).any()
+    are_alike = given.ndim < 2 and not is_traced(y) and not np.isnan(np.asarray(y)).any()
     given = broadcast("weights", jax.device_put(given), y.shape[1:] if are_alike else y.shape)
     used, valid = programs.run_anywhere(_checked, (), y, design, given)
     if not is_traced(valid) and not valid:
@@ -145,7 +145,7 @@ class _Factor(Pytree):
     is_real: Array
 
     @staticmethod
-    def of(weights: Array, design: Array) -> "_Factor":
+    def of(weights: Array, design: Array) -> _Factor:
         """By Gram-Schmidt, since the normal equations would lose twice as many digits."""
         columns, eps = jnp.where(weights > 0, design.T, 0), jnp.finfo(design.dtype).eps
         sizes, largest = (_largest(x) for x in (columns, weights))

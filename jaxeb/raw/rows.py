@@ -72,7 +72,7 @@ class Aggregate(Pytree):
         factor = probability("factor", factor, ends=True).astype(self.count.dtype)
         return programs.run_anywhere(_decayed, (), self, factor)
 
-    def __add__(self, other: "Aggregate") -> Self:
+    def __add__(self, other: Aggregate) -> Self:
         if not isinstance(other, Aggregate):
             return NotImplemented
         if other.count.shape != self.count.shape:

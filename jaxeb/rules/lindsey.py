@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from scipy.special import ndtr, ndtri
+lazy from scipy.special import ndtr, ndtri
 
 from jaxeb.numerics.climb import climb, implicit_maximum
 from jaxeb.numerics.linalg import matmul, orthogonalise

@@ -1,7 +1,7 @@
 """Tweedie's formula: posterior moments from the derivatives of the log marginal density."""
 
 from collections.abc import Callable
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
@@ -18,7 +18,7 @@ from jaxeb.rules.marginal import alike, through_fitted_marginal
 from jaxeb.runtime.batching import over_datasets
 from jaxeb.runtime.loops import select
 
-LogDensity: TypeAlias = Callable[[Array], Array]
+type LogDensity = Callable[[Array], Array]
 
 _EXAMPLE = "lambda x: -x**2 / 2"
 
@@ -116,7 +116,7 @@ def _natural(x: Array, log_base: LogDensity, log_density: LogDensity | None) -> 
         slope, bend = select(enough, fitted, tuple(flat))
         valid &= converged
     else:
-        slope, bend = map(jnp.add, _derivatives(log_density, x), flat)
+        slope, bend = map(jnp.add, _derivatives(log_density, x), flat, strict=True)
     return Moments(*(jnp.where(valid, v, jnp.nan) for v in (slope, jnp.maximum(bend, 0))))
 
 

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 from jax.core import Tracer
 
-Shape: TypeAlias = tuple[int, ...]
+type Shape = tuple[int, ...]
 
 _LONGEST_SHARED = 2**16
 _ALIGNMENT = 64  # bytes

@@ -8,7 +8,7 @@ wrapped in transposes. Users' rules pass through here, so each listed operation 
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,8 +18,6 @@ from jax.extend import core
 from jaxeb.runtime.loops import recomputed, select
 from jaxeb.runtime.promotion import promoting
 from jaxeb.runtime.tangents import jvp_of_parts, moving_parts
-
-Result = TypeVar("Result")
 
 _ELEMENTWISE = frozenset(
     """abs add add_any and atan2 ceil clamp convert_element_type copy cos cosh digamma div eq erf
@@ -45,20 +43,13 @@ _REARRANGEMENTS: dict[str, Callable[[dict[str, Any], int], dict[str, Any]]] = {
 _CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr"}
 
 
-def datasets_innermost(function: Callable[..., Result]) -> Callable[..., Result]:
+def datasets_innermost[Result](function: Callable[..., Result]) -> Callable[..., Result]:
     """`function`, with the same values and derivatives."""
 
     def reordered(*arguments: Any) -> Result:
         program, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)
         inputs = _reverse(jax.tree.leaves(arguments))
-        # jax 0.10 can't differentiate a branch that takes a typed key, so keys go in as their bits.
-        kinds = {i: jax.random.key_impl(x) for i, x in enumerate(inputs) if _is_key(x)}
-        inputs = [jax.random.key_data(x) if i in kinds else x for i, x in enumerate(inputs)]
-
-        def replay(inputs: list[Any]) -> list[Any]:
-            keys = {i: jax.random.wrap_key_data(inputs[i], impl=kind) for i, kind in kinds.items()}
-            return _replay(program, [keys.get(i, x) for i, x in enumerate(inputs)])
-
+        replay = lambda inputs: _replay(program, inputs)
         blank = lambda _: _reverse([jnp.zeros(x.shape, x.dtype) for x in jax.tree.leaves(shapes)])
         # Always true, though XLA can't tell. The branch stops it from fusing the transposes into
         # the arithmetic, which would then not be vectorised.
@@ -67,10 +58,6 @@ def datasets_innermost(function: Callable[..., Result]) -> Callable[..., Result]
         return jax.tree.unflatten(jax.tree.structure(shapes), _reverse(results))
 
     return reordered
-
-
-def _is_key(x: Any) -> bool:
-    return jnp.issubdtype(jax.typeof(x).dtype, jax.dtypes.prng_key)
 
 
 def _reverse(arrays: Sequence[Any]) -> list[Any]:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Hashable
 from functools import lru_cache, partial
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -21,15 +21,13 @@ from jaxeb.runtime.sharding import Placement, across_devices, on_each_device, pl
 from jaxeb.runtime.tangents import jvp_of_parts, moving_parts
 from jaxeb.runtime.threads import even_length, on_all_cores, worth_threads
 
-Result = TypeVar("Result")
-
 FEWEST_INNERMOST = 32  # datasets; fewer would waste vector instructions
 
 # XLA leaves AVX-512 unused unless asked. Only an outermost `jit` may take options.
 CPU_OPTIONS = {"xla_cpu_prefer_vector_width": 512}
 
 
-def over_datasets(
+def over_datasets[Result](
     function: Callable[..., Result],
     batch: Shape,
     *arguments: Any,
@@ -157,7 +155,7 @@ def _over_batch(one: Callable[..., Any], batch: Shape, arguments: Any, shared: A
     return jax.tree.map(lambda x: x.reshape(*batch, *x.shape[1:]), result)
 
 
-def _scan_blocks(
+def _scan_blocks[Result](
     block: Callable[..., Result], count: int, size: int, arguments: Any, shared: Any
 ) -> Result:
     # The last block overlaps its neighbour, so one compiled body serves and no result is copied.

@@ -1,7 +1,7 @@
 """Working through a long axis in blocks, so that its arrays stay in cache."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,8 +11,6 @@ from jax.custom_batching import sequential_vmap
 from jax.extend import core
 
 from jaxeb.runtime.loops import remembered
-
-Result = TypeVar("Result")
 
 # A CPU is fastest when a block's arrays stay in cache. An accelerator wants far more at once.
 _CPU_ELEMENTS = 2**15
@@ -52,7 +50,7 @@ def split(items: Any, rows: int, pad_with_zeros: bool = False) -> Any:
     return jax.tree.map(cut, items)
 
 
-def map_blocks(function: Callable[[Any], Result], items: Any, rows: int) -> Result:
+def map_blocks[Result](function: Callable[[Any], Result], items: Any, rows: int) -> Result:
     """`function(items)` for a function that treats each item alone, in bounded memory."""
     length, blocks = len(jax.tree.leaves(items)[0]), split(items, rows)
     if len(jax.tree.leaves(blocks)[0]) == 1:
@@ -61,7 +59,7 @@ def map_blocks(function: Callable[[Any], Result], items: Any, rows: int) -> Resu
     return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[:length], results)
 
 
-def one_at_a_time(function: Callable[..., Result], *arguments: Any) -> Result:
+def one_at_a_time[Result](function: Callable[..., Result], *arguments: Any) -> Result:
     """`function(*arguments)`, which `vmap` turns into a loop on a CPU. Not differentiable.
 
     A solver then stops when its own dataset has converged, and runs one branch of each `cond`.

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,8 +12,6 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.custom_batching import custom_vmap
 
 from jaxeb.runtime.promotion import promoting
-
-Term = TypeVar("Term")
 
 _ROWS_PER_SKIP = 4
 _REMEMBERED = "jaxeb: remembered"
@@ -34,30 +32,30 @@ def _batch_max_rule(size: int, batched: list[bool], value: Array) -> tuple[Array
     return batch_max(jnp.max(value, axis=0, initial=value.dtype.type(0))), False
 
 
-def select(flag: Array | bool, if_true: Term, if_false: Term) -> Term:
+def select[Term](flag: Array | bool, if_true: Term, if_false: Term) -> Term:
     """`jnp.where` for pytrees."""
     return jax.tree.map(lambda a, b: jnp.where(flag, a, b), if_true, if_false)
 
 
-def recomputed(function: Callable[..., Term]) -> Callable[..., Term]:
+def recomputed[Term](function: Callable[..., Term]) -> Callable[..., Term]:
     """`function`, whose backward pass repeats all but what is `remembered`, to stay in cache."""
     policy = jax.checkpoint_policies.save_only_these_names(_REMEMBERED)
     return jax.checkpoint(function, prevent_cse=False, policy=policy)
 
 
-def remembered(found: Term) -> Term:
+def remembered[Term](found: Term) -> Term:
     """Mark the result of a search, which is far cheaper to keep than to find again."""
     return jax.tree.map(lambda x: checkpoint_name(x, _REMEMBERED), found)
 
 
-def zeros_like_result(function: Callable[..., Term], *arguments: Any) -> Term:
+def zeros_like_result[Term](function: Callable[..., Term], *arguments: Any) -> Term:
     """Zeros with the structure of `function(*arguments)`, which is not evaluated."""
     shapes = jax.eval_shape(function, *arguments)
     return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes)
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
-def sum_first(term: Callable[[Any, Any], Term], rows: Any, inputs: Any, count: Array) -> Term:
+def sum_first[Term](term: Callable[[Any, Any], Term], rows: Any, inputs: Any, count: Array) -> Term:
     """Sum `term(row, inputs)` over the first `count` of `rows`.
 
     Later terms must be 0, because the loop runs as far as any member of a batch needs.
@@ -92,7 +90,7 @@ def map_first(function: Callable[[Any, Any], Array], rows: Any, inputs: Any, cou
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
-def tabulated(
+def tabulated[Term](
     function: Callable[[Any, Any], Term], table: Term, rows: Any, inputs: Any, count: Array
 ) -> Term:
     """Give `table` the derivatives of `function(row, inputs)`, which filled its first `count`."""
@@ -114,7 +112,9 @@ def _tabulated_jvp(function: Callable[..., Any], primals: Any, tangents: Any) ->
     return tabulated(function, *primals), jax.jvp(refill, (rows, inputs), tangents[1:3])[1]
 
 
-def _fold(step: Callable[[Array, Any, Term], Term], start: Term, rows: Any, count: Array) -> Term:
+def _fold[Term](
+    step: Callable[[Array, Any, Term], Term], start: Term, rows: Any, count: Array
+) -> Term:
     # Each row is read a turn early. Fused into the arithmetic, that read stops its vectorisation.
     turn = lambda j, state: (read_row(rows, j + 1), step(j, *state))
     state = (read_row(rows, jnp.int32(0)), start)
@@ -148,7 +148,7 @@ def _reversible_scan(step: Callable[..., Any], start: Any, rows: Any, count: Arr
     return state, jax.tree.map(lambda x: x.reshape(numbers.size, *x.shape[2:])[:length], table)
 
 
-def read_row(table: Term, j: Array) -> Term:
+def read_row[Term](table: Term, j: Array) -> Term:
     """Row j of each column of `table`."""
     return jax.tree.map(
         lambda x: lax.dynamic_index_in_dim(x, j, keepdims=False, allow_negative_indices=False),
@@ -156,7 +156,7 @@ def read_row(table: Term, j: Array) -> Term:
     )
 
 
-def write_row(table: Term, j: Array, row: Term) -> Term:
+def write_row[Term](table: Term, j: Array, row: Term) -> Term:
     """`table` with its row j replaced."""
     return jax.tree.map(
         lambda x, new: lax.dynamic_update_index_in_dim(x, new, j, 0, allow_negative_indices=False),

@@ -13,8 +13,6 @@ import pickle
 import platform
 import secrets
 import sys
-import threading
-from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -22,6 +20,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax.experimental import serialize_executable
+lazy import platformdirs
 
 from jaxeb.runtime.threads import XLA_THREADS
 
@@ -32,7 +31,6 @@ MOST_BYTES = 2**29
 
 _PACKAGE = Path(__file__).parents[1]
 _SUFFIX = ".program"
-_STDERR_LOCK = threading.Lock()
 
 
 class _ForeignError(Exception):
@@ -47,13 +45,11 @@ def folder() -> Path | None:
         return None
     try:
         if chosen is None:
-            import platformdirs
-
             chosen = platformdirs.user_cache_dir("jaxeb", appauthor=False)
         path = Path(chosen, "programs")
         path.mkdir(0o700, parents=True, exist_ok=True)
         status = path.stat()
-    except (OSError, RuntimeError):
+    except OSError, RuntimeError:
         return None
     # Loading a program runs it, so only this user may have written it.
     shared = os.name == "posix" and (status.st_uid != os.getuid() or status.st_mode & 0o077)
@@ -114,20 +110,6 @@ def _processor() -> Any:
     return platform.machine(), described, features
 
 
-@contextlib.contextmanager
-def _without_loader_messages() -> Iterator[None]:
-    """XLA in JAX 0.10 mistakes its own tuning flags for instructions that the processor lacks.
-
-    It says so at length on each load. A file's name already pins the processor.
-    """
-    with _STDERR_LOCK, open(os.devnull, "wb") as nowhere, open(os.dup(2), "wb") as stderr:
-        os.dup2(nowhere.fileno(), 2)
-        try:
-            yield
-        finally:
-            os.dup2(stderr.fileno(), 2)
-
-
 def read(name: str | None) -> Any:
     """The program, or None."""
     if name is None or (place := folder()) is None:
@@ -138,10 +120,9 @@ def read(name: str | None) -> Any:
             if b"lapack" in whole:  # JAX links LAPACK only when it lowers a call
                 jax.jit(jax.lax.linalg.cholesky).lower(np.eye(2, dtype=np.float32))
             code, inputs, outputs = pickle.loads(whole[32:])
-            with _without_loader_messages():
-                program = serialize_executable.deserialize_and_load(
-                    code, inputs, outputs, execution_devices=jax.local_devices()[:1]
-                )
+            program = serialize_executable.deserialize_and_load(
+                code, inputs, outputs, execution_devices=jax.local_devices()[:1]
+            )
             with contextlib.suppress(OSError):
                 (place / name).touch()
             return program

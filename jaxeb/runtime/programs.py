@@ -3,7 +3,7 @@
 import contextlib
 import sys
 import threading
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Generator, Hashable
 from functools import lru_cache, partial
 from types import SimpleNamespace
 from typing import Any
@@ -68,7 +68,7 @@ def _program(function: Any, fixed: Any, structure: Any, types: Any, busy: bool) 
 
 
 @contextlib.contextmanager
-def _saying_so() -> Iterator[None]:
+def _saying_so() -> Generator[None]:
     """Explain a long wait on a terminal, and then wipe the message."""
     if not (sys.stderr and sys.stderr.isatty()):
         yield

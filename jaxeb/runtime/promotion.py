@@ -2,15 +2,13 @@
 
 import functools
 from collections.abc import Callable
-from typing import ParamSpec, TypeVar
 
 import jax
 
-Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
 
-
-def promoting(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+def promoting[**Arguments, Result](
+    function: Callable[Arguments, Result],
+) -> Callable[Arguments, Result]:
     """`function`, free to broadcast ranks and to mix masks with floats.
 
     JAX calls a derivative or batching rule after the function that holds it has returned, so each

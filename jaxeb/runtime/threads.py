@@ -17,6 +17,7 @@ import jax
 import numpy as np
 from jax import lax
 from jax.extend import core
+lazy import joblib
 
 from jaxeb.runtime.arrays import SETTINGS, Shape, aligned_empty, is_plain
 from jaxeb.runtime.blocks import on_cpu
@@ -35,8 +36,6 @@ XLA_THREADS = (
 @functools.cache
 def cores() -> int:
     """How many cores the process can keep busy, which a container's CPU quota may limit."""
-    import joblib  # slow to import, and small fits never ask
-
     return joblib.cpu_count()
 
 

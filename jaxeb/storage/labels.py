@@ -7,19 +7,16 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+lazy import pandas  # only those who have such labels need it
 
 
 def interval(left: Any, right: Any, closed: str) -> Any:
     """A label from `pandas.cut`."""
-    import pandas  # only those who have such labels need it
-
     return pandas.Interval(left, right, closed)
 
 
 def period(ordinal: int, frequency: Any) -> Any:
     """A label from pandas' `to_period`."""
-    import pandas
-
     return pandas.Period(ordinal=ordinal, freq=frequency)
 
 

@@ -13,6 +13,7 @@ from collections.abc import Callable
 from typing import IO, Any, ClassVar
 
 import numpy as np
+lazy import pandas
 
 from jaxeb.core.pytree import STORED
 from jaxeb.storage.description import UnknownClassError, build, grouped_fit
@@ -52,12 +53,12 @@ class _Record:
     arguments: tuple[Any, ...]
     state: Any = None
 
-    def __new__(cls, *arguments: Any) -> "_Record":
+    def __new__(cls, *arguments: Any) -> _Record:
         record = object.__new__(cls)
         record.arguments = arguments
         return record
 
-    def __call__(self, *arguments: Any) -> "_Record":
+    def __call__(self, *arguments: Any) -> _Record:
         return type(self)(*arguments)  # a time zone is pickled as a call of a method
 
     def __setstate__(self, state: Any) -> None:
@@ -155,8 +156,6 @@ def _timestamp(ticks: int, _: Any, zone: Any, resolution: int) -> datetime.datet
 
 
 def _period(_: None, offset: _Record, ordinal: int) -> Any:
-    import pandas
-
     if (name := type(offset).__name__) not in _FREQUENCIES:
         raise UnknownClassError(name)
     options = {key: value for key, value in (offset.state or {}).items() if key != "_cache"}

@@ -41,6 +41,13 @@ def test_a_later_process_reuses_programs_unless_they_are_damaged(tmp_path, capfd
     assert "cpu_aot_loader" not in capfd.readouterr().err
 
 
+def test_importing_loads_no_slow_library_that_a_cached_fit_can_do_without():
+    script = "import sys, jaxeb; print(*sys.modules)"
+    loaded = set(subprocess.check_output([sys.executable, "-c", script], text=True).split())
+    assert "jaxeb.fitting.fit" in loaded
+    assert not loaded & {"optax", "chex", "scipy.special", "scipy.sparse", "joblib", "pandas"}
+
+
 def test_a_folder_that_others_can_write_or_nobody_can_is_not_used(tmp_path, monkeypatch):
     monkeypatch.setattr(
         jax, "config", type("Config", (), {"values": {"jax_compilation_cache_dir": None}})

@@ -6,7 +6,7 @@ Spreads and coefficients are in working units, which the model converts to the u
 """
 
 from collections.abc import Callable
-from typing import ClassVar, Self, TypeAlias
+from typing import ClassVar, Self
 
 import jax.numpy as jnp
 from jax import Array
@@ -52,19 +52,19 @@ class Node(Pytree, stored_as="spread node"):
     blur: Array | None = None
     log_reference_ratio: Array | None = None
 
-    def parts(self) -> tuple["Node", Array, Array]:
+    def parts(self) -> tuple[Node, Array, Array]:
         """A node on which to call `at_point`, the cubature's points, and their weights."""
         assert self.points is not None
         rule = self.points.rule
         shared = Node(self.spread, self.coef, rule.turned(self.coef_root), blur=rule.blur)
         return shared, rule.placed()[0], self.points.weights
 
-    def at_point(self, point: Array) -> "Node":
+    def at_point(self, point: Array) -> Node:
         """The node for one of those points."""
         return self._replace(step=matmul(self.coef_root.T, point))
 
 
-Mix: TypeAlias = Callable[[Family], Distribution]
+type Mix = Callable[[Family], Distribution]
 """Averages a family over whichever nodes a method chose."""
 
 

@@ -4,13 +4,13 @@ from typing import Self
 
 import jax
 import jax.numpy as jnp
-import optax
 from jax import Array, lax
 
 from jaxeb.core.pytree import Pytree, static
 from jaxeb.families.conjugate.likelihood import Likelihood
 from jaxeb.model.hyperpriors import Hyperprior, log_density_of
 from jaxeb.numerics.implicit import implicit_root
+from jaxeb.numerics.optimise import Optimizer
 from jaxeb.numerics.peaks import Peaks, find_peaks
 from jaxeb.runtime.loops import select
 
@@ -38,7 +38,7 @@ class SpreadObjective(Pytree):
 
     def peak(
         self,
-        optimizer: optax.GradientTransformation | None,
+        optimizer: Optimizer | None,
         skip: Array,
         depth: Array | float = 0.0,
     ) -> tuple[Array, Peaks]:

@@ -4,7 +4,7 @@ Throughout, `shift` is the centre and `error` its variance, in working units on 
 """
 
 from collections.abc import Callable
-from typing import Any, Self, TypeAlias
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -24,7 +24,7 @@ from jaxeb.observations.base import Observation
 from jaxeb.observations.student_t import StudentT
 from jaxeb.runtime.loops import select
 
-Mix: TypeAlias = Callable[[Callable[..., Component]], Distribution]
+type Mix = Callable[[Callable[..., Component]], Distribution]
 """Averages `member(kernel, shift, spread, error)` over the nodes that a method chose."""
 
 

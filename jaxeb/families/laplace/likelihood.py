@@ -132,7 +132,7 @@ class Likelihood(Pytree):
         return total + spread[0] + density
 
     @jax.jit
-    def at(self, x: Array) -> "Solution":
+    def at(self, x: Array) -> "Solution":  # noqa: UP037 - `jit` reads it now
         """Everything at x. What a caller does not use is compiled away."""
         parts = self.model.parts(x)
         spreads = self.model.spreads(parts, self.units)

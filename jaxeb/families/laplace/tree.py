@@ -31,7 +31,7 @@ class Nesting(Pytree, stored_as="nesting"):
         distinct = clusters.distinct(used)
         return cls(distinct, clusters.parents(used, clusters.places(distinct)[0]))
 
-    def tree(self, units: Units) -> "Tree":
+    def tree(self, units: Units) -> Tree:
         """Where any units are among them."""
         if units.clusters is None:
             nowhere = jnp.zeros((len(self.distinct), *units.data.shape), jnp.int32)

@@ -44,7 +44,7 @@ class PoissonGamma(Pair):
     change_needs_spread: ClassVar[bool] = True
 
     @classmethod
-    def of(cls, data: Poisson, centre: Array, weighting: Weighting) -> "PoissonGamma":
+    def of(cls, data: Poisson, centre: Array, weighting: Weighting) -> PoissonGamma:
         observed, rate = data.observed, LOG.inverse(centre)
         typical = weighting.average(data.exposure) * LOG.inverse(weighting.average(centre))
         counts, expected = (jnp.where(observed, x, 0) for x in (data.counts, data.exposure * rate))

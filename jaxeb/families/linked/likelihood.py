@@ -3,10 +3,10 @@
 from functools import partial
 from typing import Any, ClassVar, Self
 
-import chex
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+lazy import chex
 
 from jaxeb.core.pytree import static
 from jaxeb.distributions.links import FAR, damping

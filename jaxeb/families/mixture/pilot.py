@@ -36,7 +36,7 @@ class PilotEstimates(Pytree):
     @classmethod
     def of(
         cls, units: Units, resolving: bool = False, centre: Array | None = None
-    ) -> "PilotEstimates":
+    ) -> PilotEstimates:
         """`resolved_se` is just `typical_se`, unless `resolving`."""
         (estimate, se), weighting = units.data.normal_approximation(), units.weighting
         estimate, used, count = estimate - centres(units), weighting.used, units.count
@@ -73,7 +73,7 @@ class PilotEstimates(Pytree):
     def _centre(self, scale: Array) -> Array:
         return self._weighted_mean(self.estimate, 1 / (1 + jnp.minimum(self.se / scale, 1e15) ** 2))
 
-    def _resolved(self, rescale: bool) -> "PilotEstimates":
+    def _resolved(self, rescale: bool) -> PilotEstimates:
         """Let precise units set the scale, if they show a prior narrower than the typical se.
 
         With `rescale`, each noisier estimate moves to where it would lie if it were as precise.
@@ -100,7 +100,7 @@ class PilotEstimates(Pytree):
         moved = jnp.where(kept < 1, centre + kept * (self.estimate - centre), self.estimate)
         return resolved._replace(estimate=jnp.where(self.used, moved, 0))
 
-    def _bounded(self, at_end: Array, side: int) -> "PilotEstimates":
+    def _bounded(self, at_end: Array, side: int) -> PilotEstimates:
         """A count of 0 on little exposure is no reason to extend the grid to high rates."""
         tightest = self.extreme(self.estimate, -side)
         limit = self.extreme(jnp.where(at_end, tightest, self.estimate), side)

@@ -175,7 +175,7 @@ class MixturePosteriors(Distribution):
     def quantile(self, probability: Array, side: Array | int, near: tuple[Array, Array]) -> Array:
         return self._each(lambda block: block.quantile(probability, side, near))
 
-    def draws(self, keys: Array, weights: Array, moves: "Moves | None" = None) -> Array:
+    def draws(self, keys: Array, weights: Array, moves: Moves | None = None) -> Array:
         """A draw for each key, from one table. `weights` has a row for each, or one for all."""
 
         def on_block(block: tuple[Units, Array, Any]) -> Array:

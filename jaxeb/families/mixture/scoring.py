@@ -71,7 +71,7 @@ class _Columns(NamedTuple):
     sizes: tuple[Array, ...]
 
     @classmethod
-    def of(cls, prior: MixturePrior, units: Units) -> "_Columns":
+    def of(cls, prior: MixturePrior, units: Units) -> _Columns:
         weighting, rows, kinds, origins, sizes = units.weighting, [], [], [], []
         for side, (table, fixed) in enumerate(
             zip(tables_of(units), prior.fixed_parts(), strict=True)

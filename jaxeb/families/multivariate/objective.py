@@ -54,7 +54,7 @@ class Chart(Pytree):
         matrix = gram(root)
         return Covariance(matrix / 2 + matrix.T / 2, lax.stop_gradient(root))
 
-    def moved(self, x: Array) -> "Chart":
+    def moved(self, x: Array) -> Chart:
         """The chart around a nearby x, without another look at the data."""
         rotation, sizes, _ = svd(self.root(x))
         return Chart(product(self.basis, rotation), sizes, self.log_volume)

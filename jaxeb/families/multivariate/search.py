@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import optax
 from jax import Array, lax
+lazy import optax
 
 from jaxeb.families.multivariate.objective import (
     Chart,
@@ -15,7 +15,7 @@ from jaxeb.families.multivariate.objective import (
 )
 from jaxeb.numerics.climb import descend
 from jaxeb.numerics.factors import eigh, transform
-from jaxeb.numerics.optimise import Survey, minimise
+from jaxeb.numerics.optimise import Optimizer, Survey, minimise
 from jaxeb.runtime.loops import remembered, select
 from jaxeb.runtime.promotion import promoting
 
@@ -24,7 +24,7 @@ _LONGEST_STEP = 0.6  # a size of 1 is a Γ that swamps the noise
 
 
 def peak(
-    objective: CovarianceObjective, optimizer: optax.GradientTransformation | None, skip: Array
+    objective: CovarianceObjective, optimizer: Optimizer | None, skip: Array
 ) -> tuple[Chart, Array, Array]:
     """A chart centred on the peak, its origin with the peak's derivatives, and if it converged."""
     constant = lax.stop_gradient(objective)
@@ -164,7 +164,7 @@ def _climb(objective: CovarianceObjective, skip: Array) -> tuple[Chart, Array]:
 
 
 def _with_optimizer(
-    objective: CovarianceObjective, optimizer: optax.GradientTransformation, skip: Array
+    objective: CovarianceObjective, optimizer: Optimizer, skip: Array
 ) -> tuple[Chart, Array]:
     """The user's optimiser, on the loss per unit in one chart. Newton's step says when to stop."""
     start, count = objective.start(), objective.count

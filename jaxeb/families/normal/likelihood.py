@@ -2,10 +2,10 @@
 
 from typing import Any, NamedTuple, Self
 
-import chex
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+lazy import chex
 
 from jaxeb.families.conjugate.likelihood import Likelihood, Node, WorkingModel
 from jaxeb.model.hyperpriors import log_reference_ratio

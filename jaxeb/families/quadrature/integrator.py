@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -20,8 +20,6 @@ from jaxeb.numerics.order import sort_few
 from jaxeb.numerics.special import safe_sqrt
 from jaxeb.observations.base import Observation
 from jaxeb.runtime.blocks import map_blocks
-
-Result = TypeVar("Result")
 
 # Panels end where the likelihood, or the prior, has fallen this far from its peak.
 _FALLS = (0.5, 2.0, 4.5, 8.0, 13.0, 20.0, 30.0)
@@ -90,7 +88,9 @@ class Integrator(Pytree):
         joint = lax.stop_gradient(self.joint(prior))
         return mode(joint.log_prior, self.start + joint.shift)
 
-    def summarise(self, prior: Prior, summary: Callable[..., Result], *per_unit: Array) -> Result:
+    def summarise[Result](
+        self, prior: Prior, summary: Callable[..., Result], *per_unit: Array
+    ) -> Result:
         """`summary(self.posterior(prior), *per_unit)`, for a few units at a time."""
 
         def of_block(block: tuple[Any, ...]) -> Result:

@@ -5,7 +5,6 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jax import Array, lax
 
 from jaxeb.core.pytree import Pytree, static
@@ -18,6 +17,7 @@ from jaxeb.model.prior import Prior
 from jaxeb.model.units import Units
 from jaxeb.numerics.climb import climb
 from jaxeb.numerics.linalg import inverse_cholesky
+from jaxeb.numerics.optimise import Optimizer
 from jaxeb.runtime.loops import select
 
 _RANGE = 10.0  # how far a constrained field may move from its start, on its link's scale
@@ -93,7 +93,7 @@ def _start(objective: QuadratureObjective, scatter: Array) -> Array:
 
 
 def find_peak(
-    optimizer: optax.GradientTransformation | None,
+    optimizer: Optimizer | None,
     objective: QuadratureObjective,
     scatter: Array,
     skip: Array,
