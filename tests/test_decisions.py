@@ -293,3 +293,19 @@ def test_best_and_contrast_under_transformations():
     np.testing.assert_allclose(upper, [2.96, np.nan], atol=0.2)
     slopes = jax.jit(jax.grad(lambda y: eb.contrast(fit(y), key, 0).upper[1]))(y[0])
     np.testing.assert_allclose(slopes, [-0.5, 0.5], atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("data", "prior"),
+    [
+        (eb.Normal([2, np.nan, 4], se=1, where=[True, False, True]), eb.NormalPrior()),
+        (eb.Binomial([2, 0, 4], trials=[9, 0, 9]), eb.BetaPrior()),
+    ],
+)
+def test_a_contrast_with_a_unit_that_has_no_posterior_is_as_open_as_its_total(data, prior):
+    fit = eb.fit(data, prior)
+    assert fit.status == eb.Status.TOO_FEW_UNITS
+    found, total = np.array(eb.contrast(fit, KEY, 1)), eb.total(fit, KEY, weights=[1, -1, 0])
+    assert_allclose(found[:, 0], total, atol=0.05)
+    assert found[1, 0] == np.inf
+    assert not found[:, 1].any()

@@ -124,3 +124,12 @@ def test_mean_differences_get_cochrans_q_and_enough_digits():
     text = " ".join(str(eb.fit(data, eb.NormalPrior(), method="ml")).split())
     assert f"Q = {q:.1f}" in text
     assert "mean 1000.1" in text
+
+
+def test_the_average_unit_counts_each_entry_as_often_as_its_weight():
+    y, offset, counts = np.array([[1, 14, 18, 37, 75], [0, 10, 20, 30, 70], [1, 1, 1, 1, 20]])
+    weighted = eb.fit(eb.Normal(y, se=1), eb.NormalPrior(), offset=offset, weights=counts)
+    y, offset = y.repeat(counts), offset.repeat(counts)
+    repeated = eb.fit(eb.Normal(y, se=1), eb.NormalPrior(), offset=offset)
+    line = lambda fit: next(x for x in str(fit).splitlines() if "average offset" in x).split()
+    assert line(weighted) == line(repeated)

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import json
 from collections.abc import Iterable
 from typing import Any, Self, dataclass_transform
@@ -33,21 +34,24 @@ class Pytree:
         own_init = "__init__" in vars(cls) or getattr(cls, "_own_init", False)
         cls._own_init = own_init  # type: ignore[attr-defined]
         dataclasses.dataclass(cls, frozen=True, eq=False, repr=False, init=not own_init)
-        fields = dataclasses.fields(cls)  # type: ignore[arg-type]
-        fixed = [field.name for field in fields if field.metadata.get("static")]
-        leaves = [field.name for field in fields if field.name not in fixed]
-        keys = [jax.tree_util.GetAttrKey(name) for name in leaves]
+
+        @functools.cache
+        def names() -> tuple[list[str], list[str]]:
+            """Read on first use, since cloudpickle makes a class before giving it its fields."""
+            fields = dataclasses.fields(cls)  # type: ignore[arg-type]
+            fixed = [field.name for field in fields if field.metadata.get("static")]
+            return [field.name for field in fields if field.name not in fixed], fixed
 
         def flatten(tree: Pytree) -> tuple[list[Any], tuple[Any, ...]]:
-            values = vars(tree)
+            values, (leaves, fixed) = vars(tree), names()
             return [values[name] for name in leaves], tuple(values[name] for name in fixed)
 
         def flatten_with_keys(tree: Pytree) -> tuple[list[Any], tuple[Any, ...]]:
-            children, structure = flatten(tree)
+            (children, structure), keys = flatten(tree), map(jax.tree_util.GetAttrKey, names()[0])
             return list(zip(keys, children, strict=True)), structure
 
         def unflatten(structure: tuple[Any, ...], children: Iterable[Any]) -> Pytree:
-            tree = object.__new__(cls)
+            tree, (leaves, fixed) = object.__new__(cls), names()
             vars(tree).update(zip(leaves + fixed, (*children, *structure), strict=True))
             return tree
 

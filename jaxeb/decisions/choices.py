@@ -13,7 +13,7 @@ from jaxeb.core.checks import Check, passes, require, whole_number
 from jaxeb.core.frames import to_numpy
 from jaxeb.core.functions import without_derivative
 from jaxeb.decisions.calls import NO_DERIVATIVE, require_fit
-from jaxeb.decisions.deciding import Plan, Summary
+from jaxeb.decisions.deciding import Plan, Summary, unbounded
 from jaxeb.fitting.result import Fit
 from jaxeb.fitting.summaries import Dataset
 from jaxeb.model.clusters import Clusters
@@ -191,18 +191,24 @@ def _contrasts(
     plan: Plan,
 ) -> Summary:
     valid = dataset.valid & passes(_position_checks(others)) & (tail > 0)
-    less_other = lambda x: x - jnp.take(x, others, axis=-1, mode="clip")
+    other = lambda x: jnp.take(x, others, axis=-1, mode="clip")
+    less_other = lambda x: x - other(x)
     prior_key, key = jax.random.split(key)
     dataset = dataset.for_draws(prior_key, training)
+    lost, (below, above) = unbounded(dataset, mean)
     # Subtracting errors, and not θ, keeps float32's digits.
-    errors = lax.map(
-        jax.checkpoint(lambda keys: less_other(dataset.draws(keys) - mean)), plan.keys(key)
-    )
+    one_round = lambda keys: less_other(jnp.where(lost, 0, dataset.draws(keys) - mean))
+    errors = lax.map(jax.checkpoint(one_round), plan.keys(key))
     errors, estimate = errors.reshape(-1, len(mean))[: plan.draws], less_other(mean)
     ordered = lax.map(sort, errors.T)
     place = jnp.clip(
         (plan.draws + 1) * jnp.where(valid, tail, 0.5) * 1.0001 - 1, 0, plan.draws / 2
     ).astype(jnp.int32)
-    limits = estimate + ordered[:, place], estimate + ordered[:, plan.draws - 1 - place]
-    result = estimate, safe_sqrt(jnp.var(errors, axis=0, ddof=1)), *limits
+    is_open = (lost | other(lost)) & (others != jnp.arange(len(mean)))
+    result = (
+        estimate,
+        jnp.where(is_open, jnp.inf, safe_sqrt(jnp.var(errors, axis=0, ddof=1))),
+        estimate + ordered[:, place] + jnp.where(is_open, below - other(above), 0),
+        estimate + ordered[:, plan.draws - 1 - place] + jnp.where(is_open, above - other(below), 0),
+    )
     return Summary(*(jnp.where(valid, x, jnp.nan) for x in result))

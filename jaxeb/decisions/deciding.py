@@ -169,6 +169,14 @@ def ranks_of(
     return Summary(*(jnp.where(observed & (tail > 0), x, jnp.nan) for x in result))
 
 
+def unbounded(dataset: Dataset, mean: Array) -> tuple[Array, Array]:
+    """Which units have no posterior, and how far below and above `mean` those may lie."""
+    data = dataset.units.data
+    lost = ~data.per_theta(data.observed | (dataset.learned.pooled & dataset.units.located))
+    ends = [jnp.where(lost, end - mean, 0) for end in (data.link.lowest, data.link.highest)]
+    return lost, lax.stop_gradient(jnp.stack(ends))
+
+
 def total_of(
     dataset: Dataset,
     training: Units | None,
@@ -206,13 +214,9 @@ def total_of(
     errors = jnp.where(heavy, jnp.clip(errors, *quantiles[2:]), errors)
     if dataset.units.data.is_scale:
         estimate += size * jnp.mean(errors, axis=0)
-    # A unit with no posterior may be anywhere in θ's range.
-    data, counts = dataset.units.data, weights != 0
-    lost = counts & ~data.per_theta(
-        data.observed | (dataset.learned.pooled & dataset.units.located)
-    )
-    ends = jnp.stack([weights * (end - mean) for end in (data.link.lowest, data.link.highest)])
-    ends = lax.stop_gradient(jnp.where(lost, ends, 0))
+    lost, reach = unbounded(dataset, mean)
+    lost = lost & (weights != 0)
+    ends = lax.stop_gradient(jnp.where(lost, weights * reach, 0))
     spread = size * safe_sqrt(jnp.var(errors, axis=0, ddof=1))
     result = (
         estimate,

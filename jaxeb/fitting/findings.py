@@ -44,9 +44,10 @@ def typical_terms(fit: FitState) -> tuple[str, dict[str, np.ndarray]]:
     """One row of average covariates and offsets, and what to call it. Without data they are 0."""
     units = fit._training or fit._units
     observed = np.asarray(units.data.observed)
+    counts = np.broadcast_to(1.0 if units.weights is None else units.weights, observed.shape)
+    shares = counts[observed] / (counts[observed].sum() or 1)
     typical = {
-        name: np.asarray(x, float)[observed].sum(axis=0, keepdims=True) / max(observed.sum(), 1)
-        for name, x in units.predictors.items()
+        name: shares[None] @ np.asarray(x, float)[observed] for name, x in units.predictors.items()
     }
     names = " and ".join(typical)
     return names and (f"average {names}" if observed.size else f"{names} of 0"), typical

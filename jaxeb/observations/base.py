@@ -262,9 +262,10 @@ class Observation(Pytree):
     def require_several_units(self) -> None:
         """Refuse to estimate anything from a last axis of length 1, which is usually a column."""
         if self.shape[-1] == 1:
+            column = " Units go along the last axis, so flatten a column with `y[..., 0]`."
             raise ValueError(
                 f"`data` has shape {self.shape}: one unit per dataset, from which nothing can be "
-                "estimated. Units go along the last axis, so flatten a column with `y[..., 0]`."
+                "estimated." + (column if len(self.shape) > 1 else " Give several units.")
             )
 
     def per_theta(self, flags: Array) -> Array:

@@ -62,7 +62,7 @@ class LinearModels(Pytree):
         )
         # A row's variance teaches the others even if its samples can't determine the contrast.
         test = moderated_t(estimate, self.variances, unscaled_se=se, covariates=covariates)
-        return programs.run_anywhere(_only, (), test, known)
+        return programs.run_anywhere(_only, (), test, known)._labelled_like(self.variances)
 
     def _by_position(self, contrast: Any) -> Any:
         names, places = self._names, range(len(self._names))
@@ -78,6 +78,8 @@ class LinearModels(Pytree):
         if not hasattr(contrast, "keys"):
             return contrast
         named = dict(contrast)
+        if twins := [name for name in named if names.count(name) > 1]:
+            raise ValueError(f"`design` has several columns named {twins[0]!r}. Rename them.")
         if not (unknown := [name for name in named if name not in names]):
             return [named.get(name, 0) for name in names]
         if list(named) == list(places):  # a Series with no labels of its own
@@ -102,7 +104,7 @@ def linear_models(
         >>> [f"{difference:.1f}" for difference in models.coef[:, 1]]
         ['5.0', '3.0']
     """
-    aligned_labels({}, y=(y, 0), design=(design, 1), weights=(weights, 0))
+    labels = aligned_labels({}, y=(y, 0), design=(design, 1), weights=(weights, 0))
     dtype, names = float_type(y, design), tuple(getattr(design, "columns", ()))
     y, design = as_float("y", y, dtype), as_float("design", design, dtype)
     if (
@@ -130,7 +132,9 @@ def linear_models(
         _fit_row, y.shape[:1], y, own, shared=(common, design, valid)
     )
     names = names or tuple(range(design.shape[1]))
-    return LinearModels(coef, SampleVariance(s2, df=df), solution, factor, names)
+    rows = {0: labels[-1]} if -1 in labels else {}
+    variances = SampleVariance(s2, df=df)._replace(_labels=rows)
+    return LinearModels(coef, variances, solution, factor, names)
 
 
 class _Factor(Pytree):
@@ -176,10 +180,14 @@ def _checks(y: Array, design: Array, weights: Array) -> list[Check]:
     has_rank = _Factor.of(jnp.ones_like(design[:, 0]), design).is_real.all()
     is_weight = (weights >= 0) & (weights < jnp.inf)
     is_weight |= jnp.isnan(y) if weights.ndim > 1 else False
+    collinear = (
+        "its columns are collinear, or nearly so. Drop a redundant one, and centre any that is far "
+        "from 0, such as a year."
+    )
     checks = [
         Check("y", ~jnp.isinf(y), "it must be finite, or NaN for a missing sample.", y),
         Check("design", jnp.isfinite(design), "it must be finite.", design),
-        Check("design", has_rank, "its columns are collinear. Drop a redundant one."),
+        Check("design", has_rank, collinear),
         Check("weights", is_weight, "it must be finite and 0 or more.", weights),
     ]
     if y.dtype != jnp.float32:
@@ -222,10 +230,21 @@ def _fit_row(y: Array, own: Any, common: Any, design: Array, valid: Array) -> tu
         step = projections(basis, weights * residuals, True)
         along, residuals = along + step, residuals - matmul(basis.T, step)
     df = (jnp.sum(weights > 0) - jnp.sum(factor.is_real)).astype(y.dtype)
-    s2 = jnp.sum(weights * residuals**2) / jnp.maximum(df, 1)
+    s2 = jnp.where(_is_exact(y, weights, residuals), 0, jnp.sum(weights * residuals**2))
+    s2 /= jnp.maximum(df, 1)
     solution, s2 = (jnp.where(valid, x, jnp.nan) for x in (matmul(root.T, along), s2))
     known = factor.errors(jnp.eye(len(root), dtype=y.dtype))[1]
     return solution, jnp.where(known, solution, jnp.nan), s2, df
+
+
+def _is_exact(y: Array, weights: Array, residuals: Array) -> Array:
+    """Whether the residuals are only rounding, which would pass for a tiny variance."""
+    high, low, left = (
+        jnp.max(jnp.where(weights > 0, x, -jnp.inf)) for x in (y, -y, abs(residuals))
+    )
+    eps = jnp.finfo(y.dtype).eps
+    # Nearly collinear columns leave far more, but in a constant row it can be nothing else.
+    return left <= jnp.where(high + low > 0, 4 * eps, eps**0.25) * jnp.maximum(high, low)
 
 
 @promoting

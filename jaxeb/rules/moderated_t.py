@@ -1,6 +1,6 @@
 """t tests whose variances borrow strength from each other."""
 
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -47,6 +47,10 @@ class ModeratedT(Pytree):
         """The natural logarithm of `p_value`, accurate where that has underflowed to 0."""
         return _log_p_value(self.t, self.df)
 
+    def _labelled_like(self, variances: SampleVariance) -> Self:
+        """With their pandas labels, so that `fit` refuses covariates in another order."""
+        return self._replace(data=self.data._replace(_labels=variances._labels))
+
 
 _log_p_value = jax.jit(log_two_sided_tail)
 
@@ -81,7 +85,8 @@ def moderated_t(
     require(_checks, variances, estimate, unscaled_se)
     result = fit(variances, InverseGammaPrior(), covariates=covariates, method="moments")
     fitted = result.mean, result.prior.given["dispersion"], result.status
-    return over_datasets(_test, variances.shape[:-1], variances, estimate, unscaled_se, *fitted)
+    test = over_datasets(_test, variances.shape[:-1], variances, estimate, unscaled_se, *fitted)
+    return test._labelled_like(variances)
 
 
 def _checks(variances: SampleVariance, estimate: Array, se: Array) -> list[Check]:

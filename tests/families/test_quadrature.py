@@ -1,6 +1,7 @@
 """Observations and priors that users write, against closed forms and SciPy's quadrature."""
 
 import jax
+import joblib
 import numpy as np
 import pytest
 from jax.scipy import stats as densities
@@ -124,3 +125,23 @@ def test_the_order_of_the_columns_does_not_matter():
     x = np.random.default_rng(0).normal(size=(10, 3))
     one, other = (eb.fit(OWN, eb.GammaPrior(), covariates=columns) for columns in (x, x[:, ::-1]))
     assert np.max(np.abs(one.mean - other.mean) / one.sd) < 0.005
+
+
+def test_your_own_classes_reach_joblibs_workers():
+    class Waits(eb.Observation):
+        time: jax.Array
+        domain = "positive"
+
+        def log_density(self, theta):
+            return jax.numpy.log(theta) - theta * self.time
+
+    class Exponential(eb.Prior):
+        rate: jax.Array | None
+        field_domains = {"rate": "positive"}
+
+        def log_density(self, theta):
+            return jax.numpy.log(self.rate) - self.rate * theta
+
+    job = lambda: eb.fit(Waits([0.5, 3.0]), Exponential(rate=2.0)).mean.tolist()
+    (means,) = joblib.Parallel(2)([joblib.delayed(job)()])
+    assert_allclose(means, [2 / 2.5, 2 / 5], rtol=1e-4)

@@ -252,3 +252,35 @@ def test_effects_subtract_before_they_round():
     assert_allclose(eb.effects.log_risk_ratio([10**9 - 10], **table).y, 1e-8, rtol=1e-5)
     with pytest.raises(ValueError, match="it is more than"):
         eb.effects.log_risk_ratio([10**9 + 1], **table)
+
+
+@pytest.mark.parametrize("samples", [4, 12])
+@pytest.mark.parametrize("weighted", [False, True])
+@pytest.mark.parametrize("kind", ["constant", "constant beside a year", "constant in each group"])
+def test_rows_that_are_fitted_exactly_teach_the_variances_prior_nothing(samples, weighted, kind):
+    rng, group = np.random.default_rng(0), np.arange(samples) % 2
+    other = rng.normal(size=samples)
+    columns = [2015 + 3 * other, group, 1 - group] if "year" in kind else [other**0, group, other]
+    design, y = np.column_stack(columns), rng.normal(25, 0.2, (2000, samples))
+    y[:1700] = rng.normal(22, 1, (1700, 1)) + group * ("group" in kind)
+    weights = rng.uniform(0.5, 2, y.shape) if weighted else np.ones(samples)
+    contrast = [1, 0, 0] if "year" in kind else [0, 0, 1]
+    models = eb.linear_models(y, design, weights=weights)
+    assert not models.variances.s2[:1700].any()
+    assert models.test(contrast).p_value[:1700].min() > 0.99
+    alone = eb.linear_models(y[1700:], design, weights=weights[1700:] if weighted else weights)
+    assert_allclose(models.test(contrast).t[1700:], alone.test(contrast).t, rtol=1e-3, atol=1e-3)
+
+
+def test_a_matrix_keeps_its_rows_labels_and_refuses_ambiguous_names():
+    rng = np.random.default_rng(0)
+    y = pd.DataFrame(rng.normal(size=(50, 6)), index=rng.permutation(50))
+    design = pd.DataFrame(rng.normal(size=(6, 3)), columns=["a", "b", "b"])
+    models, level = eb.linear_models(y, design), y.mean(axis=1)
+    test = models.test("a", covariates=level)
+    with pytest.raises(ValueError, match="labels of `y` in another order"):
+        models.test("a", covariates=level.sort_index())
+    with pytest.raises(ValueError, match="labels of `y` in another order"):
+        eb.fit(test.data, covariates=level.sort_index())
+    with pytest.raises(ValueError, match="several columns named 'b'"):
+        models.test("b")
