@@ -12,6 +12,12 @@ K = 70_001
 unmerged_default = jax.jit(eb.fit)
 
 
+@pytest.fixture(autouse=True)
+def merge_on_any_device(monkeypatch):
+    """A GPU would merge only far longer datasets."""
+    monkeypatch.setattr("jaxeb.fitting.long.block_elements", lambda: 2**15)
+
+
 def awkward():
     """Sparse effects, with outliers, very precise units and missing ones."""
     rng = np.random.default_rng(0)
